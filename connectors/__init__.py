@@ -1,0 +1,1 @@
+"""Kafka Connect configurations. This file lets the package load them as resources."""

@@ -1,0 +1,1 @@
+"""The worked example: a small ERP, its handlers and its traffic."""

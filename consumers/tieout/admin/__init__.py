@@ -1,0 +1,1 @@
+"""Set-up, status and recovery: what an operator asks for."""

@@ -1,0 +1,1 @@
+"""One batch in one transaction: the only write path."""

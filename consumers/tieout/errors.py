@@ -1,0 +1,63 @@
+"""Errors that tieout raises on purpose. Each message names the cause and the remedy, and holds no secret."""
+
+import difflib
+from collections.abc import Iterable
+
+_secrets: set[str] = set()
+_SHORTEST_SECRET = 4  # masking anything shorter would garble ordinary words
+
+
+def hide(secret: str | None) -> None:
+    """Keep `secret` out of everything that passes through `redact`."""
+    if secret and len(secret) >= _SHORTEST_SECRET:
+        _secrets.add(secret)
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name closest to `name`, or nothing."""
+    by_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f" Did you mean {by_case[close[0]]!r}?" if close else ""
+
+
+class TieoutError(Exception):
+    exit_status = 1
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class ConfigError(TieoutError):
+    """The call, the configuration or a service's settings are wrong."""
+
+    exit_status = 2
+
+
+class Outage(TieoutError):
+    """A service is away. The work is tried again later, and no message is blamed."""
+
+
+class Retry(Outage):
+    """Raise this in a handler when something that it needs is down: the event is delivered again, never parked."""
+
+
+class BadMessage(TieoutError):
+    """One message cannot be applied."""
+
+
+class Drift(TieoutError):
+    """A table or aggregate no longer looks as declared. It halts, and its messages are held."""
+
+
+class Halt(TieoutError):
+    """The whole pipeline must stop until a person has acted."""
+
+
+class Gap(Halt):
+    """The stream's history is broken. Unlike other halts it outlasts a restart: only `tieout heal` lifts it."""

@@ -1,0 +1,1 @@
+"""Compare source and replica, confirm what differs, and repair it."""

@@ -1,0 +1,1 @@
+"""Wires a pipeline and runs its jobs."""

@@ -1,0 +1,1 @@
+"""PostgreSQL, Kafka and Connect as local processes."""

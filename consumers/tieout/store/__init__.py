@@ -1,0 +1,1 @@
+"""Our tables in the target, and the projection into the user's."""

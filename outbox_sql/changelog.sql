@@ -1,0 +1,215 @@
+-- One pipeline's changelog, markers and publication. Run outbox.sql first. Safe to repeat.
+--   psql -1 -v ON_ERROR_STOP=1 -v name=erp -f changelog.sql
+\set schema tieout_capture_ :name
+\set slot tieout_ :name
+set local lock_timeout = '500ms';
+
+-- hstore turns a row of any types into text literals without loss; to_json does not.
+create extension if not exists hstore with schema tieout;
+
+-- No role but the connector's is given USAGE on this schema. Writers reach capture() through the triggers alone.
+create schema if not exists :"schema";
+set local search_path = :"schema", pg_temp;
+
+create table if not exists pipeline (
+    only_row boolean primary key default true check (only_row),
+    slot text not null
+);
+insert into pipeline (slot) values (:'slot') on conflict do nothing;
+
+-- A version is taken while the row's lock is held, so the versions of one key rise. A cache would break that.
+create sequence if not exists versions cache 1;
+
+create table if not exists changelog (
+    xid bigint not null default pg_current_xact_id()::text::bigint,
+    version bigint not null,
+    id uuid not null,
+    table_name text not null,
+    key text not null,      -- the Kafka key
+    payload text not null,  -- the Kafka value
+    created_at timestamptz not null default now(),
+    primary key (xid, version)
+);
+
+-- Messages too large for Kafka. The changelog carries a pointer, and the consumer reads them here.
+create table if not exists oversize (
+    version bigint primary key,
+    payload text not null
+);
+
+-- Writes one message. Returns false, for capture() to pass on.
+create or replace function write_message(table_name text, kind text, key text, image text) returns boolean
+language plpgsql as $$
+declare
+    version bigint := nextval('versions');
+    id uuid := gen_random_uuid();
+    trace text := left(current_setting('tieout.traceparent', true), 255);
+    head text := concat('{"v":1,"id":"', id, '","table":', to_json(table_name), ',"version":', version,
+                        ',"at":', to_json(clock_timestamp()), ',"traceparent":' || to_json(nullif(trace, '')));
+    payload text := concat(head, ',"kind":"', kind, '","key":', key, ',"image":' || image, '}');
+begin
+    if octet_length(payload) > 900000 then
+        insert into oversize values (version, payload);
+        payload := head || ',"kind":"oversize"}';
+    end if;
+    insert into changelog (version, id, table_name, key, payload)
+    values (version, id, table_name, table_name || ':' || case when length(key) > 8000 then 'null' else key end, payload);
+    return false;
+end $$;
+
+-- The names that the key's columns have now, for when the table's owner has renamed one.
+create or replace function key_names(row_type regtype, key_numbers smallint[]) returns text[] language sql stable as $$
+    select array_agg(a.attname::text order by array_position(key_numbers, a.attnum))
+    from pg_type t join pg_attribute a on a.attrelid = t.typrelid
+    where t.oid = row_type and a.attnum = any (key_numbers)
+$$;
+
+-- capture() runs in the triggers' WHEN clause, which PostgreSQL evaluates as each row is written. The body of an AFTER
+-- trigger runs only at the end of the statement, when another trigger may have changed the row again, and the stale
+-- row would then get the higher version. It returns false, so nothing is queued either.
+-- It is created through replace() to name hstore's schema, which a definer must not take from a search path.
+do $do$ begin execute replace($create$
+
+create or replace function capture(
+    table_name text, key_names text[], key_numbers smallint[], kept text[], operation "char",
+    old_row anyelement, new_row anyelement, guarded boolean default false
+) returns boolean language plpgsql security definer
+set search_path from current
+set datestyle = 'ISO, YMD' set intervalstyle = postgres set timezone = 'UTC'
+set extra_float_digits = 3 set bytea_output = hex set lc_monetary = 'C'
+as $$
+declare
+    image @hstore@.hstore;
+    key text[];
+    old_key text[];
+begin
+    -- A very large row may not fit in text, and the write must succeed all the same. Catching the error costs a
+    -- subtransaction, which ordinary rows are spared.
+    if not guarded and greatest(pg_column_size(old_row), pg_column_size(new_row)) > 65536 then
+        begin
+            return capture(table_name, key_names, key_numbers, kept, operation, old_row, new_row, true);
+        exception when program_limit_exceeded or out_of_memory or internal_error then
+            return write_message(table_name, 'uncaptured', 'null', null);
+        end;
+    end if;
+
+    image := @hstore@.hstore(case when operation = 'd' then old_row else new_row end);
+    if not @hstore@.exists_all(image, key_names) then
+        key_names := key_names(pg_typeof(new_row), key_numbers);
+    end if;
+    key := @hstore@.slice_array(image, key_names);
+    if operation = 'u' then
+        old_key := @hstore@.slice_array(@hstore@.hstore(old_row), key_names);
+        if old_key <> key then
+            perform write_message(table_name, 'change', array_to_json(old_key)::text, null);
+        end if;
+    end if;
+    -- Columns are kept by name and not dropped by name, so that renaming an excluded one leaks nothing.
+    if kept is not null then
+        image := @hstore@.slice(image, kept);
+    end if;
+    return write_message(table_name, 'change', coalesce(array_to_json(key)::text, 'null'),
+               case when operation <> 'd' then @hstore@.hstore_to_json(image)::text end);
+end $$;
+
+-- PostgreSQL sees no dependency inside capture(). This one keeps DROP EXTENSION from breaking the source's writes.
+create or replace function needs_hstore() returns boolean language sql return @hstore@.hstore('a', 'b') is not null;
+
+$create$, '@hstore@', (select extnamespace::regnamespace::text from pg_extension where extname = 'hstore'));
+end $do$;
+
+create or replace function never_called() returns trigger language plpgsql as $$ begin return null; end $$;
+
+create or replace function capture_truncate() returns trigger language plpgsql security definer
+set search_path from current set timezone = 'UTC' as $$
+begin
+    perform write_message(tg_argv[0], 'truncate', '[]', null);
+    return null;
+end $$;
+
+-- Puts the triggers on a table, under the name that it has in tieout.toml. `kept` lists the only columns to send.
+create or replace procedure capture_table(source regclass, table_name text, key text[], kept text[] default null)
+language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+declare
+    arguments text := format('%L, %L, %L, %L', table_name, key, (
+        select array_agg(attnum order by array_position(key, attname::text))
+        from pg_attribute where attrelid = source and attname = any (key)), kept);
+    trigger record;
+begin
+    for trigger in
+        select slot || '_' || operation as name, operation, action from pipeline, (values
+            ('insert', format('row when (capture(%s, ''i'', null, new)) execute function never_called()', arguments)),
+            ('update', format('row when (capture(%s, ''u'', old, new)) execute function never_called()', arguments)),
+            ('delete', format('row when (capture(%s, ''d'', old, null)) execute function never_called()', arguments)),
+            ('truncate', format('statement execute function capture_truncate(%L)', table_name))
+        ) as triggers (operation, action)
+    loop
+        execute format('create or replace trigger %I after %s on %s for each %s',
+                       trigger.name, trigger.operation, source, trigger.action);
+        -- ALWAYS: bulk loads often run with session_replication_role = replica.
+        execute format('alter table %s enable always trigger %I', source, trigger.name);
+    end loop;
+end $$;
+
+create or replace procedure release_table(source regclass)
+language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+declare
+    operation text;
+begin
+    foreach operation in array '{insert,update,delete,truncate}'::text[] loop
+        execute format('drop trigger if exists %I on %s', (select slot from pipeline) || '_' || operation, source);
+    end loop;
+end $$;
+
+-- A fence is one marker for every partition of every topic. A target that has them all has everything that
+-- committed before the fence was called. The connector's heartbeat is a fence too.
+create table if not exists topics (
+    topic text primary key,
+    partitions integer not null
+);
+create sequence if not exists fences cache 1;
+create table if not exists markers (
+    id uuid primary key,
+    topic text not null,
+    partition integer not null,
+    kind text not null,
+    payload text not null
+);
+
+create or replace function fence() returns bigint language plpgsql security definer
+set search_path from current set timezone = 'UTC' as $$
+declare
+    fence bigint := nextval('fences');
+begin
+    -- The log is read only as far as it has been flushed.
+    perform set_config('synchronous_commit', 'local', true) where current_setting('synchronous_commit') = 'off';
+    insert into markers
+    select id, topic, partition, 'marker', json_build_object(
+        'v', 1, 'id', id, 'kind', 'marker', 'fence', fence, 'at', clock_timestamp(),
+        'version', (select case when is_called then last_value else 0 end from versions))
+    from (select gen_random_uuid() as id, topic, generate_series(0, partitions - 1) as partition from topics) as wanted;
+    delete from markers;  -- the inserts are in the log, which is all that the connector reads
+    return fence;
+end $$;
+
+-- The connector calls this on connecting. Left alone, Debezium would make a new slot and skip the gap in silence.
+create or replace function require_slot() returns void language plpgsql security definer
+set search_path from current as $$
+begin
+    if not exists (select from pg_replication_slots join pipeline on slot_name = slot) then
+        raise exception 'The replication slot is gone, and changes may be missing. Run: tieout heal';
+    end if;
+end $$;
+
+revoke all on function write_message, key_names, fence, require_slot from public;
+revoke all on procedure capture_table, release_table from public;
+grant execute on function capture, never_called, capture_truncate to public;
+
+do $$ begin
+    if not exists (select from pg_publication join pipeline on pubname = slot) then
+        execute format('create publication %I for table tieout.outbox, changelog, markers with (publish = insert)',
+                       (select slot from pipeline));
+    end if;
+end $$;
+
+insert into tieout.versions values (:'schema', 1) on conflict do nothing;

@@ -1,0 +1,12 @@
+-- The replication slot. Run it after changelog.sql and before any table is captured, outside a transaction.
+-- It waits for the transactions that are open, and blocks none. Safe to repeat.
+--   psql -v ON_ERROR_STOP=1 -v name=erp -f slot.sql
+\set slot tieout_ :name
+
+select pg_create_logical_replication_slot(:'slot', 'pgoutput')
+where not exists (select from pg_replication_slots where slot_name = :'slot');
+
+-- The first pipeline is owed every event; a later one, those that follow its slot.
+insert into tieout.pipelines (name, born)
+select :'slot', case when exists (select from tieout.pipelines) then pg_current_snapshot() end
+on conflict do nothing;
