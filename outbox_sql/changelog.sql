@@ -13,7 +13,8 @@ set local search_path = :"schema", pg_temp;
 
 create table if not exists pipeline (
     only_row boolean primary key default true check (only_row),
-    slot text not null
+    slot text not null,
+    id uuid not null default gen_random_uuid()  -- tells this installation from another of the same name
 );
 insert into pipeline (slot) values (:'slot') on conflict do nothing;
 
@@ -127,15 +128,35 @@ begin
     return null;
 end $$;
 
+-- The tables that have our triggers. A comment on one trigger says how, and follows the table through a rename.
+-- `storage` changes with whatever alters rows and fires no trigger: a column, a rewrite, a partition, a disabled trigger.
+create or replace view captured as
+select t.tgrelid::regclass as source, note ->> 'table' as table_name, note ->> 'arguments' as arguments, family.*
+from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
+      from pipeline join pg_trigger t on t.tgname = slot || '_insert' and t.tgparentid = 0 offset 0) as t, lateral (
+    select coalesce(bool_and(own.tgenabled = 'A') and count(*) filter (where part.oid = t.tgrelid) = 4, false) as firing,
+           md5(string_agg(concat_ws(':', part.oid, part.relfilenode, own.xmin), ',' order by part.oid, own.oid)
+               || (select string_agg(concat_ws(':', attname, atttypid, atttypmod), ',' order by attnum)
+                   from pg_attribute where attrelid = t.tgrelid and attnum > 0)) as storage
+    from pg_class part
+    left join pg_trigger own on own.tgrelid = part.oid and own.tgname::text = any (
+        array[slot || '_insert', slot || '_update', slot || '_delete', slot || '_truncate'])
+    where part.oid in (select t.tgrelid union select relid from pg_partition_tree(t.tgrelid))
+) as family;
+
 -- Puts the triggers on a table, under the name that it has in tieout.toml. `kept` lists the only columns to send.
 create or replace procedure capture_table(source regclass, table_name text, key text[], kept text[] default null)
 language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+#variable_conflict use_variable
 declare
     arguments text := format('%L, %L, %L, %L', table_name, key, (
         select array_agg(attnum order by array_position(key, attname::text))
         from pg_attribute where attrelid = source and attname = any (key)), kept);
     trigger record;
 begin
+    if exists (select from captured c where c.source = capture_table.source and c.arguments = arguments and firing) then
+        return;  -- nothing to change, so take no lock
+    end if;
     for trigger in
         select slot || '_' || operation as name, operation, action from pipeline, (values
             ('insert', format('row when (capture(%s, ''i'', null, new)) execute function never_called()', arguments)),
@@ -149,6 +170,8 @@ begin
         -- ALWAYS: bulk loads often run with session_replication_role = replica.
         execute format('alter table %s enable always trigger %I', source, trigger.name);
     end loop;
+    execute format('comment on trigger %I on %s is %L', (select slot from pipeline) || '_insert', source,
+                   json_build_object('table', table_name, 'arguments', arguments));
 end $$;
 
 create or replace procedure release_table(source regclass)

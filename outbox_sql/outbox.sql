@@ -45,6 +45,8 @@ do $$ begin
         constraint payload_is_at_most_900000_bytes check (octet_length(payload) <= 900000)
     );
     create index on tieout.outbox (xid, seq);
+    -- Where pruned events go, if [keep] archive_outbox is set.
+    create table if not exists tieout.outbox_archive (like tieout.outbox);
 end $$;
 
 -- Adds an event to the caller's transaction and returns its id. An event_id that is in the outbox already adds nothing.

@@ -18,12 +18,15 @@ do $$ begin
                   tieout.emit(text, text, text, json, uuid, text);
     drop table tieout.outbox, tieout.pipelines, tieout.versions;
     drop function tieout.new_id;
+    if not exists (select from tieout.outbox_archive) then
+        drop table tieout.outbox_archive;
+    end if;
     begin
         if exists (select from pg_extension where extname = 'hstore' and extnamespace = 'tieout'::regnamespace) then
             drop extension hstore;
         end if;
         drop schema tieout;
     exception when dependent_objects_still_exist then
-        raise notice 'The schema tieout stays, because objects that are not ours depend on it.';
+        raise notice 'The schema tieout stays, because it has archived events, or something that is not ours.';
     end;
 end $$;

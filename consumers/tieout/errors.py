@@ -59,5 +59,9 @@ class Halt(TieoutError):
     """The whole pipeline must stop until a person has acted."""
 
 
+class StandingHalt(Halt):
+    """A halt that is on record in the target already."""
+
+
 class Gap(Halt):
     """The stream's history is broken. Unlike other halts it outlasts a restart: only `tieout heal` lifts it."""

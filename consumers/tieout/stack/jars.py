@@ -1,6 +1,5 @@
 """Fetches Kafka and Debezium with Maven, once, into the user's cache."""
 
-import hashlib
 import subprocess
 import tempfile
 from collections import deque
@@ -24,18 +23,22 @@ _DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><vers
 def kafka() -> Path:
     """The folder of jars that broker and worker run from."""
     artifacts = [f"org.apache.kafka:{name}:{KAFKA_VERSION}" for name in _KAFKA]
-    return _fetch("kafka", [*artifacts, "org.apache.logging.log4j:log4j-slf4j-impl:2.25.5"])
+    return _fetch(f"kafka-{KAFKA_VERSION}", [*artifacts, "org.apache.logging.log4j:log4j-slf4j-impl:2.25.5"])
 
 
 def debezium(database: str) -> Path:
     """The plugin folder of one Debezium connector, less the jars that the worker provides."""
     artifact = f"io.debezium:debezium-connector-{database}:{DEBEZIUM_VERSION}"
-    return _fetch(f"debezium-{database}", [artifact], "-DexcludeGroupIds=org.apache.kafka,org.slf4j")
+    return _fetch(f"debezium-{database}-{DEBEZIUM_VERSION}", [artifact], "-DexcludeGroupIds=org.apache.kafka,org.slf4j")
+
+
+def fetched_connectors() -> list[Path]:
+    return list(system.cache_dir().glob(f"debezium-*-{DEBEZIUM_VERSION}"))
 
 
 def _fetch(name: str, artifacts: list[str], *options: str) -> Path:
     pom = _POM.format("".join(_DEPENDENCY.format(*artifact.split(":")) for artifact in artifacts))
-    folder = system.cache_dir() / f"{name}-{hashlib.sha256(pom.encode()).hexdigest()[:8]}"
+    folder = system.cache_dir() / name
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

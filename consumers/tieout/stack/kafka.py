@@ -90,7 +90,8 @@ class Worker(_Java):
         }
 
     def plugins(self) -> list[Path]:
-        return [jars.debezium("postgres")]
+        """PostgreSQL's connector, and any other that has been fetched."""
+        return sorted({jars.debezium("postgres"), *jars.fetched_connectors()})
 
     def prepare(self) -> list[str]:
         plugins = self.folder / "plugins"  # Connect takes each folder below this one as a plugin

@@ -17,7 +17,7 @@ import msgspec
 from tieout.errors import ConfigError
 from tieout.stack.kafka import Broker, Worker
 from tieout.stack.postgres import Postgres
-from tieout.stack.service import Service
+from tieout.stack.service import Process, Service
 
 _PORTS = range(20000, 32000)  # below the range that the kernel hands to clients, so none is taken during a restart
 
@@ -102,6 +102,7 @@ class Stack:
         if not self._file.exists():
             return
         with self._locked():
+            self.stop_adopted()
             for service in reversed(self.services):  # Connect first: a blocked task stalls PostgreSQL's shutdown
                 if delete:
                     service.kill()
@@ -111,6 +112,18 @@ class Stack:
                 self.source.delete()
                 self.target.delete()
                 shutil.rmtree(self.folder)
+
+    def adopt(self, name: str, pid: int) -> None:
+        """Have `down` end this process too."""
+        Process(f"adopted-{name}", self.folder).remember(pid)
+
+    def stop_adopted(self) -> None:
+        for file in self.folder.glob("adopted-*.pid"):
+            Process(file.stem, self.folder).stop()
+
+    def addresses(self) -> dict[str, str]:
+        servers: list[Postgres | Broker] = [self.source, self.target, *self.brokers]
+        return {server.name: f"127.0.0.1:{server.port}" for server in servers} | {"connect": self.connect.url}
 
     def env(self) -> dict[str, str]:
         if not any(service.process() for service in self.services):

@@ -54,7 +54,9 @@ class Postgres(Service):
                 print(self._password, file=password, flush=True)
                 self._hand_over(Path(password.name))
                 options = ["-U", "postgres", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "--no-sync"]
-                self.run_step([f"{programs}/initdb", "-D", str(self.data.resolve()), "--pwfile", password.name, *options])
+                self.run_step(
+                    [f"{programs}/initdb", "-D", str(self.data.resolve()), "--pwfile", password.name, *options]
+                )
         # We know that no server runs here, but a killed one that nobody has reaped still looks alive to PostgreSQL.
         (self.data / "postmaster.pid").unlink(missing_ok=True)
         settings = [f"--{name}={value}" for name, value in _SETTINGS.items()]

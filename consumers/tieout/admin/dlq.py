@@ -1,0 +1,261 @@
+"""Dead letters: listing, reading, editing, replaying and discarding them."""
+
+import getpass
+import socket
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct
+
+from tieout.app import App
+from tieout.apply.applier import Applier
+from tieout.config import Config
+from tieout.decode.records import decode
+from tieout.errors import ConfigError
+from tieout.jobs import release
+from tieout.messages import Change, Unreadable, position
+from tieout.pg.arrays import array
+from tieout.pg.db import Database
+from tieout.store import held, registry, state
+from tieout.store.ledger import REPAIRED
+from tieout.telemetry import traces
+
+_PAGE = 2000
+
+
+class Selection(Struct):
+    """Which dead letters. Every part that is given must match."""
+
+    ids: tuple[int, ...] = ()
+    stream: str | None = None  # a table's or an aggregate's name
+    key: str | None = None
+    cause: str | None = None  # any part of it
+
+    def __bool__(self) -> bool:
+        return self != Selection()
+
+
+class Line(Struct):
+    id: int
+    state: str
+    stream: str
+    key: str
+    type: str | None
+    error: str | None
+    held_at: datetime
+
+
+class Action(Struct):
+    at: datetime
+    action: str
+    actor: str
+    reason: str | None
+
+
+class Letter(Line):
+    event_id: UUID | None
+    cause: str
+    traceback: str | None
+    trace_id: str | None
+    position: str
+    value: str | None
+    original: str | None
+    waiting: list[int]
+    trail: list[Action]
+
+
+class Preview(Struct):
+    letters: int
+    superseded: list[int]  # changes that a newer one has overtaken: replaying them writes nothing
+    waiting: int
+
+
+class Released(Struct):
+    letters: int
+    still_held: int  # of the letters, and of those that waited behind them
+
+
+_SELECTED = """(cardinality($1::bigint[]) = 0 or id = any ($1::bigint[]))
+               and ($2::text is null or stream in ($2, 'table ' || $2, 'aggregate ' || $2))
+               and ($3::text is null or key = $3) and ($4::text is null or strpos(lower(cause), lower($4)) > 0)"""
+
+
+def _parameters(selection: Selection) -> list[Any]:
+    return [array(selection.ids), selection.stream, selection.key and held.line_key(selection.key), selection.cause]
+
+
+def actor() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user often has no name
+        return socket.gethostname()
+
+
+def groups(db: Database, selection: Selection) -> list[held.Group]:
+    state.read(db)
+    return held.groups(db, _SELECTED, *_parameters(selection))
+
+
+def lines(db: Database, selection: Selection, limit: int, offset: int = 0) -> list[Line]:
+    statement = f"select id, state, stream, key, type, error, held_at from @.held where {_SELECTED} order by id limit $5 offset $6"
+    return db.structs(Line, statement, *_parameters(selection), limit, offset)
+
+
+def letter(db: Database, held_id: int) -> Letter:
+    state.read(db)
+    found = db.structs(dict[str, Any], "select * from @.held where id = $1", held_id)
+    if not found:
+        raise ConfigError(f"No message {held_id} is held. See those that are: tieout dlq list")
+    row = found[0]
+    behind = (
+        "select id from @.held where (key, stream) = ($1, $2) and id > $3 and state = 'waiting' order by id limit 100"
+    )
+    row |= {
+        "position": position(row["topic"], row["partition"], row["offset"]),
+        "value": _text(row["raw_value"]),
+        "original": _text(row["original_value"]),
+        "waiting": db.column(behind, row["key"], row["stream"], held_id),
+        "trail": db.structs(
+            Action, "select at, action, actor, reason from @.held_trail where held_id = $1 order by id", held_id
+        ),
+    }
+    return msgspec.convert(row, Letter)
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
+def trail(db: Database, limit: int) -> list[dict[str, Any]]:
+    state.read(db)
+    columns = "at, action, actor, held_id, stream, key, event_id, cause, reason"
+    return db.structs(dict[str, Any], f"select {columns} from @.held_trail order by id desc limit $1", limit)
+
+
+def _dead(db: Database, selection: Selection) -> list[int]:
+    state.read(db)
+    ids = db.column(f"select id from @.held where state = 'dead' and {_SELECTED} order by id", *_parameters(selection))
+    for absent in set(selection.ids) - set(ids):
+        found = letter(db, absent)
+        why = (
+            "does not match the filter"
+            if found.state == "dead"
+            else f"is {found.state}, and follows by itself: {found.cause}"
+        )
+        raise ConfigError(f"Message {absent} {why}. See the dead letters with: tieout dlq list")
+    return ids
+
+
+def _leave_trail(db: Database, action: str, ids: list[int], who: str, reason: str | None = None) -> None:
+    """A replay keeps no copy of the message, which it is about to apply."""
+    db.run(
+        """insert into @.held_trail (action, actor, reason, held_id, stream, key, event_id, version, cause, raw_value)
+           select $1, $2, $3, id, stream, key, event_id, version, cause,
+                  case when $1 <> 'replay' then raw_value end
+           from @.held where id = any ($4::bigint[]) and state = 'dead' order by id for update""",
+        action,
+        f"{who} as {db.conn.info.user}",
+        reason,
+        array(ids),
+    )
+
+
+def preview(db: Database, selection: Selection) -> Preview:
+    ids = _dead(db, selection)
+    replicas, superseded = registry.read(db), []
+    for start in range(0, len(ids), _PAGE):
+        page = f"select id, {held.RAW_COLUMNS} from @.held where id = any ($1::bigint[]) and version is not null"
+        by_table = defaultdict(list)
+        for message in decode(
+            [held.stored_record(row[1:], row[0]) for row in db.rows(page, array(ids[start : start + _PAGE]))]
+        ):
+            if (
+                isinstance(message, Change)
+                and message.table in replicas
+                and len(message.key) == len(replicas[message.table].key_types)
+            ):
+                by_table[message.table].append(message)
+        for name, changes in by_table.items():
+            entries = replicas[name].ledger.entries(db, [change.key for change in changes], images=False)
+            for change, (version, event_id, _) in zip(changes, entries, strict=True):
+                newest = max(replicas[name].floor, version or 0)
+                if newest > change.version or (version == change.version and event_id == REPAIRED):
+                    superseded.append(change.record.held_id)
+    return Preview(len(ids), sorted(superseded), len(_behind(db, ids)))
+
+
+def _behind(db: Database, ids: list[int]) -> list[int]:
+    lines = "select key, stream from @.held where id = any ($1::bigint[])"
+    return db.column(f"select id from @.held where state = 'waiting' and (key, stream) in ({lines})", array(ids))
+
+
+def edit(db: Database, held_id: int, value: bytes, who: str, *, dry_run: bool = False) -> None:
+    """Replace an event's payload, or a change's message. What identifies and orders it cannot be changed."""
+    with db.transaction():
+        _dead(db, Selection((held_id,)))
+        row = list(db.rows(f"select {held.RAW_COLUMNS} from @.held where id = $1 for update", held_id)[0])
+        try:
+            msgspec.json.decode(value, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(f"Nothing was changed: {error}. Give valid JSON.") from None
+        before, after = decode([held.stored_record(row), held.stored_record([*row[:4], value, row[5]])])
+        if isinstance(after, Unreadable):
+            raise ConfigError(f"Nothing was changed: {after.error}.")
+        identity = ("kind", "table", "key", "version", "event_id")
+        if isinstance(before, Change) and any(getattr(before, name) != getattr(after, name) for name in identity):
+            raise ConfigError(
+                "Nothing was changed: only a change's image can be edited, or it could overtake a newer one."
+            )
+        if not dry_run:
+            _leave_trail(db, "edit", [held_id], who)
+            db.run(
+                "update @.held set raw_value = $2, original_value = coalesce(original_value, raw_value) where id = $1",
+                held_id,
+                value,
+            )
+
+
+def discard(config: Config, app: App, selection: Selection, who: str, reason: str) -> Released:
+    """Their trail keeps them whole."""
+    if not reason.strip():
+        raise ConfigError("A discard needs a reason, for whoever reads the trail. Give one with --reason.")
+
+    def remove(db: Database, ids: list[int]) -> None:
+        _leave_trail(db, "discard", ids, who, reason)
+        for stream in set(db.column("delete from @.held where id = any ($1::bigint[]) returning stream", array(ids))):
+            if stream.startswith("table "):
+                registry.doubt(db, stream.removeprefix("table "), "a change to it was discarded")
+
+    return _release(config, app, selection, remove)
+
+
+def replay(config: Config, app: App, selection: Selection, who: str) -> Released:
+    def requeue(db: Database, ids: list[int]) -> None:
+        _leave_trail(db, "replay", ids, who)
+        db.run("update @.held set state = 'waiting' where id = any ($1::bigint[])", array(ids))
+
+    return _release(config, app, selection, requeue)
+
+
+def _release(config: Config, app: App, selection: Selection, act: Callable[[Database, list[int]], None]) -> Released:
+    """Act on the letters, then apply what that frees, with the handlers of this process."""
+    # Under the lock no consumer, which may have older code, gets to the messages first.
+    with (
+        Applier(config, app) as applier,
+        applier.db.locked(release.LOCK),
+        closing(traces.tracer(config.name)) as tracer,
+    ):
+        db = applier.db
+        with db.transaction():
+            ids = _dead(db, selection)
+            affected = array(ids + _behind(db, ids))
+            if config.handlers is None and db.value("select exists (select from @.held where claimed)"):
+                raise ConfigError("Held events need their handlers, and tieout.toml names none. Set `handlers`.")
+            act(db, ids)
+        release.Releaser(applier, tracer).sweep()
+        return Released(len(ids), db.value("select count(*) from @.held where id = any ($1::bigint[])", affected))

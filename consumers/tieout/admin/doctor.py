@@ -1,0 +1,170 @@
+"""`tieout doctor`: checks everything that can be checked, and changes nothing."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import psycopg
+from msgspec import Struct
+
+from tieout.admin import notify, replicas, requirements, setup, status
+from tieout.config import Config
+from tieout.errors import TieoutError
+from tieout.kafka import connector
+from tieout.kafka.cluster import Cluster
+from tieout.pg import catalog, mapping
+from tieout.pg.db import source_of, target_of
+from tieout.retry import summary
+from tieout.sources import capture
+from tieout.store import registry
+
+Level = Literal["ok", "warning", "problem"]
+Found = Iterator[tuple[Level, str]]
+
+_SKEW_SECONDS = 2
+_SHORT_RETENTION_MS = 3 * 86400 * 1000
+
+
+class Finding(Struct):
+    check: str
+    level: Level
+    text: str
+
+
+def examine(config: Config) -> list[Finding]:
+    checks: list[tuple[str, object, Callable[[Config], Found]]] = [
+        ("source", config.source, _source),
+        ("target", config.target, _target),
+        ("topics", config.kafka, _topics),
+        ("connector", config.captures, _connector),
+        ("owner", config.target, _owner),
+        ("pipeline", True, _pipeline),
+    ]
+    findings: list[Finding] = []
+    for name, applies, check in checks:
+        if applies:
+            found = list(_guarded(check, config))
+            said = {finding.text for finding in findings}
+            findings += (
+                [Finding(name, *one) for one in found if one[1] not in said] if found else [Finding(name, "ok", "")]
+            )
+    return findings
+
+
+def _guarded(check: Callable[[Config], Found], config: Config) -> Found:
+    try:
+        yield from check(config)
+    except TieoutError as error:
+        yield "problem", str(error)
+    except psycopg.Error as error:
+        yield "problem", f"It cannot be checked: {summary(error)}. Check our role's rights."
+
+
+def _problems(texts: Iterator[str]) -> Found:
+    return (("problem", text) for text in texts)
+
+
+def _source(config: Config) -> Found:
+    with source_of(config) as source:
+        tables = replicas.wanted(config, source)
+        shapes = [mapping.source_side(table.name, table.settings, table.relation)[0] for table in tables]
+        yield from _problems(requirements.source_for_reading(source, shapes))
+        if not config.captures:
+            return
+        yield from _problems(requirements.source_for_streaming(source))
+        capture.installed_format(source, "outbox")
+        if capture.installed_format(source, config.capture_schema) is None:
+            yield from _problems(requirements.source_for_installing(source, config, shapes))
+        if source.value("show max_slot_wal_keep_size") == "-1":
+            yield (
+                "warning",
+                "A stopped connector could fill the source's disk with WAL. Set max_slot_wal_keep_size; "
+                "`tieout heal` recovers a slot that passes it.",
+            )
+        if (health := capture.health(source)) and health.slot == "unreserved":
+            yield (
+                "problem",
+                "The slot is about to be invalidated. Start the connector, or raise max_slot_wal_keep_size.",
+            )
+
+
+def _target(config: Config) -> Found:
+    with target_of(config) as target:
+        yield from _problems(requirements.target_itself(target))
+        if target.value("show fsync") == "off":
+            yield "warning", "The target has fsync off, so a crash can corrupt it. Turn it on."
+        if target.exists():
+            known = registry.read(target)
+            for name, settings in replicas.expand(config, known).items():
+                if name not in known or known[name].spec.settings != settings:
+                    yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
+                else:
+                    yield from _problems(
+                        requirements.replica(target, catalog.require(target, str(known[name].spec.target)).shape)
+                    )
+
+
+def _topics(config: Config) -> Found:
+    cluster = Cluster(config)
+    brokers, topics = cluster.brokers(), cluster.topics(config.input_topics)
+    if brokers < 3:
+        yield (
+            "warning",
+            f"Kafka has {brokers} of the three brokers that it needs to outlive one. Add more for production.",
+        )
+    for name in config.input_topics:
+        if name not in topics:
+            yield "problem", f"Kafka has no topic {name}. Run: tieout setup"
+            continue
+        found = cluster.topic_settings(name)
+        if brokers >= 3 and (topics[name].replicas < 3 or int(found["min.insync.replicas"]) < 2):
+            yield "problem", f"{name} can lose messages with one broker. Give it 3 replicas and min.insync.replicas=2."
+        if found["unclean.leader.election.enable"] == "true":
+            yield "problem", f"{name} allows unclean leader elections, which drop messages. Turn them off."
+        if "compact" in found["cleanup.policy"]:
+            yield "problem", f"{name} is compacted, which drops all but a key's last event. Set cleanup.policy=delete."
+        if int(found["max.message.bytes"]) <= 1_000_000:
+            yield "problem", f"{name} would reject messages that the connector sends. Set max.message.bytes=2000000."
+        if 0 <= int(found["retention.ms"]) < _SHORT_RETENTION_MS or int(found["retention.bytes"]) >= 0:
+            yield (
+                "warning",
+                f"{name} may drop messages within a long weekend. Raise retention.ms, and unset retention.bytes.",
+            )
+
+
+def _connector(config: Config) -> Found:
+    connect = connector.connect_of(config, patient=False)
+    running = connect.settings()
+    with contextlib.closing(source_of(config)) as source:
+        wanted = setup.connector_settings(config, source)
+    connect.require_plugin(wanted["connector.class"])
+    if running:
+        ours = [name for name in sorted(running.keys() | wanted.keys()) if name != connector.SOURCE_ID]
+        if drifted := [name for name in ours if running.get(name) != wanted.get(name)]:
+            yield "problem", f"The connector's {', '.join(drifted)} is not what tieout.toml asks for. Run: tieout setup"
+
+
+def _owner(config: Config) -> Found:
+    notify.channels(config)
+    if not config.notify:
+        yield (
+            "warning",
+            'Nothing would tell anyone of a halt, a dead letter or a divergence. Set notify = ["..."], '
+            "unless Alertmanager watches our metrics.",
+        )
+    if config.kafka and not config.owner:
+        yield (
+            "warning",
+            "There is no `owner`, so one bad message halts the whole pipeline. Name one to park it instead.",
+        )
+
+
+def _pipeline(config: Config) -> Found:
+    now = status.gather(config)
+    yield from _problems(problem.text for problem in now.problems)
+    for side, skew in now.clock_skew.items():
+        if abs(skew) > _SKEW_SECONDS:
+            yield (
+                "warning",
+                f"The {side}'s clock is {skew:+.0f} s from this machine's, which skews lag figures. Run NTP on both.",
+            )

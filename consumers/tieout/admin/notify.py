@@ -1,0 +1,56 @@
+"""Tells the owner of each problem once, and again when it is over."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from tieout.admin.status import Problem
+from tieout.config import Config
+from tieout.errors import ConfigError
+from tieout.pg.db import Database
+
+if TYPE_CHECKING:
+    import apprise
+
+log = logging.getLogger(__name__)
+
+_MOST_LINES = 10
+_BLIPS = ("source", "target", "kafka", "connect", "connector")  # if they last, they show as a silent source
+
+
+def channels(config: Config) -> "list[apprise.Apprise]":
+    import apprise  # it takes half a second, and most commands never need it
+
+    made = [apprise.Apprise() for _ in config.notify]
+    for number, (channel, url) in enumerate(zip(made, config.notify, strict=True), 1):
+        if not channel.add(url):
+            raise ConfigError(
+                f"Address {number} in `notify` is not one that Apprise knows. Try tgram://, slack://, mailto:// or json://."
+            )
+    return made
+
+
+def tell(config: Config, target: Database, problems: list[Problem], *, complete: bool) -> None:
+    """A problem is recorded only once it has been sent, so a failed notification is tried again.
+
+    Unless the list is `complete`, a problem that it lacks may merely be out of sight.
+    """
+    current = {p.key[:2000]: p.text for p in problems if not p.key.startswith("quiet ") and p.key not in _BLIPS}
+    told = set(target.column("select problem from @.notices"))
+    if new := [key for key in current if key not in told]:
+        more = [f"…and {len(new) - _MOST_LINES} more. See: tieout status"] if len(new) > _MOST_LINES else []
+        if _send(config, "needs attention", [current[key] for key in new[:_MOST_LINES]] + more):
+            target.run("insert into @.notices select unnest($1::text[]) on conflict do nothing", new)
+    if complete and (over := list(told - current.keys())):
+        if current or _send(config, "is well again", ["No problem remains."]):
+            target.run("delete from @.notices where problem = any ($1::text[])", over)
+
+
+def _send(config: Config, subject: str, lines: list[str]) -> bool:
+    title = f"tieout {config.name} {subject}" + (f" ({config.owner})" if config.owner else "")
+    sent = [
+        bool(channel.notify(title=title, body="\n".join(lines), body_format="text")) for channel in channels(config)
+    ]
+    for number, worked in enumerate(sent, 1):
+        if not worked:
+            log.warning("Address %s in `notify` did not take the notification", number)
+    return any(sent)

@@ -1,0 +1,128 @@
+"""`tieout reconcile`, and the same on a schedule: every table's verdict, and the outbox audit."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct, field
+
+from tieout import fence
+from tieout.admin import replicas, requirements
+from tieout.app import App
+from tieout.apply.applier import Applier
+from tieout.config import Config
+from tieout.errors import ConfigError, Gap, Halt
+from tieout.jobs import audit, watch
+from tieout.pg import catalog, mapping
+from tieout.pg.db import Database
+from tieout.reconcile.table import Reconciler, Request
+from tieout.sources import logs
+from tieout.store import registry, state, verdicts
+from tieout.store.verdicts import Verdict
+from tieout.tables import Settings
+
+log = logging.getLogger(__name__)
+
+_SHOWN_EVENTS = 10_000
+
+
+class Audit(Struct):
+    """Of the outbox's events that are behind a fence."""
+
+    missing: int
+    delivered: int
+    event_ids: list[UUID]
+
+
+class Report(Struct):
+    run: int
+    tables: list[Verdict] = field(default_factory=list)
+    outbox: Audit | None = None
+
+    @property
+    def is_good(self) -> bool:
+        return all(table.is_good for table in self.tables) and not (
+            self.outbox and self.outbox.missing > self.outbox.delivered
+        )
+
+
+def register(config: Config, source: Database, target: Database) -> None:
+    """With no stream there is no set-up: the tables are looked up afresh. With none listed, all that both sides have."""
+    if not config.tables:
+        common = sorted(set(catalog.table_names(source)) & set(catalog.table_names(target)))
+        config = msgspec.structs.replace(
+            config, tables={name: Settings() for name in common if _comparable(source, target, name)}
+        )
+        if not config.tables:
+            raise ConfigError(
+                "The source and the target have no table in common that can be compared. List them under [tables]."
+            )
+    tables = replicas.wanted(config, source)
+    shapes = [mapping.source_side(table.name, table.settings, table.relation)[0] for table in tables]
+    replicas.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
+    with target.transaction():
+        replicas.sync(config, source, target, tables)
+
+
+def _comparable(source: Database, target: Database, name: str) -> bool:
+    try:
+        mapping.plan(name, Settings(), catalog.require(source, name), catalog.require(target, name))
+    except ConfigError as error:
+        log.warning("%s is left out. %s", name, error)
+        return False
+    return True
+
+
+def reconcile(
+    config: Config,
+    names: Sequence[str],
+    request: Callable[[Database, str], Request],
+    stop: threading.Event,
+    on_verdict: Callable[[Verdict], None],
+) -> Report:
+    with closing(Reconciler(config, stop)) as reconciler:
+        source, target, obstacle = reconciler.source, reconciler.target, None
+        if config.captures:
+            try:
+                watch.check_source(source, target, config.own_topics)
+                watch.check_tables(source, target)
+            except Gap as gap:
+                obstacle = str(gap)
+        else:
+            register(config, source, target)
+        tables = [registry.require(target, name) for name in dict.fromkeys(names)] or list(
+            registry.read(target).values()
+        )
+        requests = {table.name: request(target, table.name) for table in tables}
+        for table in tables:
+            if requests[table.name].repair and not config.captures:
+                replicas.refuse(requirements.replica(target, table.spec.target))
+        report = Report(verdicts.next_run(target))
+        for name, wanted in requests.items():
+            report.tables.append(reconciler.reconcile(name, report.run, wanted, obstacle))
+            on_verdict(report.tables[-1])
+        return report
+
+
+def audit_outbox(
+    config: Config, source: Database, target: Database, app: App | None, stop: threading.Event | None = None
+) -> Audit | None:
+    """Check every event that the outbox still has and, given the handlers, deliver those that are missing."""
+    seen = logs.snapshot(source)
+    try:
+        fence.wait(config, target, fence.request(source), stop)
+    except (fence.NotPassed, Halt):
+        if not (fenced := state.read(target).fenced):
+            return None
+        seen = logs.Snapshot(fenced)  # the last fence that was passed still vouches for what came before it
+    missing = audit.find(config, source, target, seen, whole_outbox=True)
+    found = Audit(len(missing.events), 0, [event_id for _, event_id in sorted(missing.events)[:_SHOWN_EVENTS]])
+    if app and missing:
+        with Applier(config, app) as applier:
+            found.delivered = sum(len(lot.events) for lot in audit.mend(config, source, applier, target, seen))
+    else:
+        audit.record(config, source, target, seen, missing)
+    return found

@@ -1,0 +1,86 @@
+"""What the source and the target must offer. Each function yields what is wrong, with its remedy."""
+
+from collections.abc import Iterator
+
+from tieout.config import Config
+from tieout.pg import catalog
+from tieout.pg.db import Database, quote
+from tieout.tables import Shape
+
+
+def _role(db: Database) -> str:
+    return quote(db.conn.info.user)
+
+
+def _version(db: Database, oldest: int) -> Iterator[str]:
+    if (major := db.conn.info.server_version // 10000) < oldest:
+        yield f"The {db.side} is PostgreSQL {major}. Upgrade it to {oldest} or later."
+
+
+def _may_create(db: Database) -> Iterator[str]:
+    if not db.exists() and not db.value("select has_database_privilege(current_database(), 'create')"):
+        grant = f"GRANT CREATE ON DATABASE {quote(db.conn.info.dbname)} TO {_role(db)}"
+        yield f"We may not create our schema in the {db.side}. Have its owner run: {grant}"
+
+
+def source_for_reading(source: Database, shapes: list[Shape]) -> Iterator[str]:
+    yield from _version(source, 14)
+    for shape in shapes:
+        if not catalog.may(source, shape, "select"):
+            grant = f"GRANT USAGE ON SCHEMA {quote(shape.schema)} TO {_role(source)}; GRANT SELECT ON {catalog.qualified(shape)} TO {_role(source)}"
+            yield f"We may not read {shape} in the source. Have its owner run: {grant}"
+
+
+def source_for_streaming(source: Database) -> Iterator[str]:
+    level, encoding = source.rows("select current_setting('wal_level'), current_setting('server_encoding')")[0]
+    if level != "logical":
+        yield f"The source has wal_level = {level}. Run ALTER SYSTEM SET wal_level = logical, and restart it."
+    if encoding != "UTF8":
+        yield f"The source's encoding is {encoding}, and Debezium reads only UTF8. Use a UTF8 database."
+    if source.value("select pg_is_in_recovery()"):
+        yield "The source is a standby, which takes no triggers. Point source.dsn at the primary."
+
+
+def source_for_installing(source: Database, config: Config, shapes: list[Shape]) -> Iterator[str]:
+    dba = "or have a DBA apply `tieout sql install` and pass --skip source."
+    yield from _may_create(source)
+    elsewhere, here, free = source.rows(
+        """select bool_or(slot_name = $1 and database <> current_database()), bool_or(slot_name = $1),
+                  current_setting('max_replication_slots')::int - count(*) from pg_replication_slots""",
+        config.slot,
+    )[0]
+    if elsewhere:
+        yield f"Another database on the source's server has the slot {config.slot}. Choose another `name`."
+    if not here and free < 1:
+        yield "The source has no free replication slot. Raise max_replication_slots, or drop one that is unused."
+    replicates = """select bool_or(rolsuper or rolreplication) filter (where rolname = current_user)
+                           or bool_or(rolname = 'rds_replication' and pg_has_role(oid, 'member')) from pg_roles"""
+    if not here and not source.value(replicates):
+        yield f"We may not create a replication slot. Run ALTER ROLE {_role(source)} REPLICATION, {dba}"
+    if not source.value("select exists (select from pg_available_extensions where name = 'hstore')"):
+        yield "The source lacks the hstore extension. Install PostgreSQL's contrib package on its server."
+    for role in config.source.emitters if config.source else ():
+        if not source.value("select to_regrole($1)", quote(role)):
+            yield f"`emitters` names the role {role!r}, which the source does not have. Create it, or remove it there."
+    for shape in shapes:
+        owner = "select pg_has_role(relowner, 'usage'), relowner::regrole::text from pg_class where oid = $1::regclass"
+        if catalog.may(source, shape, "select") and not (found := source.rows(owner, catalog.qualified(shape))[0])[0]:
+            yield f"Only the owner of {shape} can enable triggers on it. Run GRANT {found[1]} TO {_role(source)}, {dba}"
+
+
+def target_itself(target: Database) -> Iterator[str]:
+    yield from _version(target, 15)
+    if target.value("show transaction_read_only") == "on":
+        yield "The target is read-only. Point target.dsn at a primary that takes writes."
+    yield from _may_create(target)
+
+
+def replica(target: Database, shape: Shape) -> Iterator[str]:
+    if not all(catalog.may(target, shape, privilege) for privilege in ("select", "insert", "update", "delete")):
+        grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON {catalog.qualified(shape)} TO {_role(target)}"
+        yield f"We may not write {shape} in the target. Have its owner run: {grant}"
+    if shape.has_foreign_keys and not target.value("select has_parameter_privilege('session_replication_role', 'set')"):
+        yield (
+            f"{shape} has foreign keys, and rows arrive in any order. Drop them, or let us turn them off for our own "
+            f"writes: GRANT SET ON PARAMETER session_replication_role TO {_role(target)}"
+        )

@@ -1,0 +1,256 @@
+"""The state of a whole pipeline. Status, metrics and notifications all read it from here."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import psycopg
+from msgspec import Struct, field
+
+from tieout import fence
+from tieout.config import Config
+from tieout.errors import Gap, Outage, TieoutError
+from tieout.jobs import inputs, watch
+from tieout.kafka import connector
+from tieout.kafka.cluster import Cluster
+from tieout.pg.db import Database, source_of, target_of
+from tieout.retry import summary
+from tieout.sources import capture, logs
+from tieout.store import held, inbox, progress, registry, state, verdicts
+from tieout.store.held import Group
+from tieout.store.verdicts import Verdict
+
+SILENT_SECONDS = 60
+
+
+class Problem(Struct):
+    key: str  # stays the same for as long as it is the same problem
+    text: str
+
+
+class PartitionStatus(Struct):
+    topic: str
+    partition: int
+    offset: int
+    lag: int | None = None
+    lag_seconds: float | None = None
+
+
+class TableStatus(Struct):
+    name: str
+    target: str
+    loaded: bool
+    loaded_rows: int
+    unmapped: list[str]
+    doubt: str | None
+    last: Verdict | None
+
+    @property
+    def verdict(self) -> str | None:
+        last = self.last.verdict if self.last else None
+        return "unverified" if self.doubt and last != "diverged" else last
+
+
+class Status(Struct):
+    name: str
+    owner: str | None
+    problems: list[Problem] = field(default_factory=list)
+    reachable: dict[str, bool] = field(default_factory=dict)
+    connector: str | None = None
+    slot: str | None = None
+    streaming: bool | None = None
+    wal_bytes: int | None = None
+    heartbeat_age: float | None = None
+    consumers: int | None = None
+    clock_skew: dict[str, float] = field(default_factory=dict)  # seconds that each database is ahead of this machine
+    partitions: list[PartitionStatus] = field(default_factory=list)
+    hottest_keys: list[tuple[str, float]] = field(default_factory=list)
+    tables: list[TableStatus] = field(default_factory=list)
+    halts: list[state.Halted] = field(default_factory=list)
+    held: list[Group] = field(default_factory=list)
+    unhandled: dict[str, int] = field(default_factory=dict)
+    missing: int = 0
+    scheduled_at: datetime | None = None
+
+    def add(self, key: str, text: str) -> None:
+        if all(problem.text != text for problem in self.problems):
+            self.problems.append(Problem(key, text))
+
+
+def gather(config: Config) -> Status:
+    with contextlib.closing(Inspector(config)) as inspector:
+        return inspector.status()
+
+
+class Inspector:
+    """Keeps its connections between looks. A service that is away becomes a problem, and the rest is still shown."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._source = source_of(config) if config.source else None
+        self._target = target_of(config) if config.target else None
+        self._cluster = Cluster(config) if config.kafka else None
+
+    def close(self) -> None:
+        for db in filter(None, (self._source, self._target)):
+            db.close()
+
+    def status(self) -> Status:
+        config = self.config
+        now = Status(config.name, config.owner)
+        target, rows = None, []
+        if self._target:
+            with _reaching(now, "target"):
+                now.clock_skew["target"] = _skew(self._target)
+                rows = self._read_target(now, self._target)
+                target = self._target
+        if self._source:
+            with _reaching(now, "source"):
+                now.clock_skew["source"] = _skew(self._source)
+                if config.captures:
+                    self._read_source(now, self._source, target)
+        if self._cluster:
+            with _reaching(now, "kafka"):
+                self._read_kafka(now, self._cluster, target, rows)
+        if config.captures:
+            with _reaching(now, "connect"):
+                found = connector.connect_of(config, patient=False).status()
+                now.connector = found.state
+                if found.state != "RUNNING":
+                    said = f" Connect says: {found.error}." if found.error else ""
+                    now.add("connector", f"The connector is {found.state}.{said} Start it with: tieout setup")
+        if rows:
+            _judge_heartbeat(now, rows)
+        return now
+
+    def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
+        found = state.read(target)
+        now.missing, now.scheduled_at = found.missing, found.scheduled_at
+        now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
+        now.consumers = fence.consumers(target) if self.config.kafka else None
+        latest = verdicts.latest(target)
+        now.tables = [
+            TableStatus(
+                r.name,
+                str(r.spec.target),
+                r.loaded or not self.config.captures,
+                r.loaded_rows,
+                r.spec.unmapped,
+                r.doubt,
+                latest.get(r.name),
+            )
+            for r in registry.read(target).values()
+        ]
+        _judge_target(now)
+        rows = [row for row in progress.read(target) if row.topic in self.config.input_topics]
+        now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
+        return rows
+
+    def _read_source(self, now: Status, source: Database, target: Database | None) -> None:
+        if health := capture.health(source):
+            now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
+            now.hottest_keys = logs.hottest_keys(source)
+        if target:
+            watch.check_source(source, target, self.config.own_topics)
+            for problem in watch.unseen_changes(source, target):
+                now.add(f"source {problem}", problem)
+        elif health is None:
+            now.add("source", "This pipeline is not set up in the source. Run: tieout setup")
+        elif health.slot in (None, "lost"):
+            raise Gap(f"The replication slot is {now.slot}, so events are not being streamed. {inputs.HEAL}")
+
+    def _read_kafka(
+        self, now: Status, cluster: Cluster, target: Database | None, rows: list[progress.Progress]
+    ) -> None:
+        ends = cluster.ends(cluster.topics(self.config.input_topics).values())
+        for partition, row in zip(now.partitions, rows, strict=True):
+            if (end := ends.get((row.topic, row.partition))) is not None:
+                partition.lag = max(0, end - row.next_offset)
+                partition.lag_seconds = _age(now, row.reached_at) if partition.lag else 0
+        if target:
+            inputs.verify(self.config, cluster, target)
+
+
+@contextlib.contextmanager
+def _reaching(now: Status, service: str) -> Iterator[None]:
+    now.reachable[service] = True
+    try:
+        yield
+    except Gap as gap:
+        if all(halt.cause != str(gap) for halt in now.halts):
+            now.add("halt pipeline", str(gap))
+    except TieoutError as error:
+        now.reachable[service] = not isinstance(error, Outage)
+        now.add(service, str(error))
+    except psycopg.Error as error:
+        now.reachable[service] = not isinstance(error, psycopg.OperationalError)
+        now.add(service, f"The {service} cannot be read: {summary(error)}. Check it with: tieout doctor")
+
+
+def _skew(db: Database) -> float:
+    db.run("select")  # connect first, so that only a round trip is timed
+    before, theirs, after = datetime.now(UTC), db.value("select clock_timestamp()"), datetime.now(UTC)
+    return float((theirs - (before + (after - before) / 2)).total_seconds())
+
+
+def _age(now: Status, source_time: datetime | None) -> float | None:
+    if source_time is None:
+        return None
+    return max(0.0, (datetime.now(UTC) - source_time).total_seconds() + now.clock_skew.get("source", 0))
+
+
+def _judge_target(now: Status) -> None:
+    for halt in now.halts:
+        now.add(f"halt {halt.stream}", f"The {halt.stream} is halted. {halt.cause}")
+    for group in now.held:
+        if group.state == "dead":
+            letters = f"{group.count:,} dead letter{'s' if group.count > 1 else ''}"
+            now.add(
+                f"dead {group.stream} {group.cause}",
+                f"{letters} in {group.stream}: {group.cause}. See: tieout dlq list",
+            )
+    if not now.problems and (count := sum(group.count for group in now.held)):
+        now.add("quiet held", f"{count:,} messages are held, and follow as soon as they can. See: tieout dlq list")
+    if now.missing:
+        now.add(
+            "missing", f"{now.missing:,} messages that the source sent have not arrived. Deliver them with: tieout heal"
+        )
+    for table in now.tables:
+        name = table.name
+        if not table.loaded:
+            now.add(
+                f"quiet load {name}",
+                f"{name} is not loaded yet ({table.loaded_rows:,} rows so far). `tieout run` loads it.",
+            )
+        elif table.doubt and table.verdict != "diverged":
+            now.add(
+                f"quiet doubt {name}",
+                f"{name} is unverified: {table.doubt}. `tieout run` checks it, and so does: tieout reconcile --repair",
+            )
+        elif table.last and table.last.verdict in ("diverged", "unverified"):
+            now.add(
+                f"{table.last.verdict} {name}",
+                f"{name} is {table.last.verdict}: {table.last.summary} See: tieout reconcile {name}",
+            )
+
+
+def _judge_heartbeat(now: Status, rows: list[progress.Progress]) -> None:
+    beats = [row.fence_at for row in rows if row.fence_at]
+    if not beats:
+        now.add("quiet heartbeat", "No heartbeat has reached the target yet. Start a consumer with: tieout run")
+        return
+    now.heartbeat_age = _age(now, min(beats))
+    if (age := now.heartbeat_age or 0) > SILENT_SECONDS and not any(
+        halt.stream == state.PIPELINE for halt in now.halts
+    ):
+        if not now.consumers:
+            now.add(
+                "behind", f"The target is {age:,.0f} s behind, and no consumer is running. Start one with: tieout run"
+            )
+        elif any(partition.lag for partition in now.partitions):
+            now.add("behind", f"The target is {age:,.0f} s behind. See the consumers' logs, or start more of them.")
+        else:
+            now.add(
+                "silent",
+                f"The source has been silent for {age:,.0f} s, though it should beat every 5. Run: tieout doctor",
+            )

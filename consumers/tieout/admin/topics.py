@@ -1,0 +1,86 @@
+"""Changes to what a pipeline reads that must be done in step with its progress."""
+
+import contextlib
+from collections.abc import Callable
+
+from tieout import fence
+from tieout.admin import setup
+from tieout.config import Config
+from tieout.errors import ConfigError, TieoutError
+from tieout.jobs import inputs
+from tieout.kafka import connector
+from tieout.kafka.cluster import Cluster
+from tieout.pg.db import Database, source_of, target_of
+from tieout.retry import wait_until
+from tieout.sources import capture
+from tieout.store import progress, state
+
+_DRAIN_SECONDS = 60
+
+
+def repartition(config: Config, partitions: int, report: Callable[[str], None]) -> None:
+    """More partitions move keys, so no message may be on its way while they are added."""
+    if not config.captures:
+        raise ConfigError("This pipeline owns no topics. Repartition its publisher.")
+    cluster = Cluster(config)
+    topics = inputs.require_topics(config, cluster, config.own_topics)
+    if partitions <= (now := min(topic.partitions for topic in topics.values())):
+        raise ConfigError(f"The topics have {now} partitions, and Kafka can only add more. Give a higher number.")
+    with source_of(config) as source, source.locked("setup"):
+        target = target_of(config) if config.target else None
+        if target:
+            fence.wait(config, target, fence.request(source))  # most of any backlog drains with the connector running
+        connector.connect_of(config).stop()
+        try:
+            _drain(config, cluster, target)
+            report("stop the connector, and drain the topics")
+            with target.locked(inputs.LOCK) if target else contextlib.nullcontext():
+                for name, topic in topics.items():
+                    if topic.partitions < partitions:
+                        cluster.widen(name, partitions)
+                    if target:
+                        inputs.follow(cluster, target, cluster.topics([name])[name])
+            source.run(capture.topics_call(config, dict.fromkeys(topics, partitions)))
+            report(f"give {' and '.join(topics)} {partitions} partitions")
+        finally:
+            setup.start_connector(config, source, cluster)
+            if target:
+                target.close()
+        report("start the connector")
+
+
+def _drain(config: Config, cluster: Cluster, target: Database | None) -> None:
+    ends = cluster.ends(cluster.topics(config.own_topics).values())
+
+    def behind() -> list[str]:
+        rows = progress.read(target) if target else []
+        ours = any(row.next_offset < ends.get((row.topic, row.partition), 0) for row in rows)
+        return [config.name] * ours + cluster.groups_behind(ends)
+
+    if not wait_until(lambda: not behind(), _DRAIN_SECONDS, 0.2):
+        raise TieoutError(
+            f"Nothing was changed: {', '.join(behind())} has not read to the end. Start its consumer, and try again."
+        )
+
+
+def rewind(config: Config) -> list[str]:
+    """Forget which events were handled, and read them again from the oldest that Kafka has."""
+    cluster = Cluster(config)
+    names = [name for name in config.input_topics if name != config.changes_topic]
+    with target_of(config) as target, target.transaction():
+        state.read(target)
+        if fence.consumers(target):
+            raise TieoutError("A consumer of this pipeline is running. Stop it first.")
+        target.run("truncate @.inbox, @.unhandled")
+        target.run("delete from @.held where stream like 'aggregate %'")
+        target.run("update @.pipeline set inbox_horizon = null")
+        starts = []
+        for topic in inputs.require_topics(config, cluster, names).values():
+            progress.forget(target, topic.name)
+            inputs.follow(cluster, target, topic)
+            expired = sum(cluster.starts([topic]).values())
+            starts.append(
+                f"read {topic.name} from its start"
+                + (f"; its first {expired:,} records have expired" if expired else "")
+            )
+    return starts

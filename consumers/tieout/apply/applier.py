@@ -1,0 +1,162 @@
+"""The one write path. Stream, first load, repair, replay and re-derivation all end here."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection
+from typing import Self
+
+import psycopg
+
+from tieout.app import App
+from tieout.apply.batch import IMAGE_GONE, Batch
+from tieout.apply.changes import TableWriter
+from tieout.apply.failures import Policy, dead_letter, describe
+from tieout.apply.handlers import HandlerRunner, TransactionEnded
+from tieout.apply.transaction import Mode, Suspicion, Transaction
+from tieout.config import Config
+from tieout.errors import BadMessage, Halt, StandingHalt
+from tieout.messages import Change, RawEvent
+from tieout.pg.db import target_of
+from tieout.retry import is_outage, summary
+from tieout.store import archive, held, progress, registry, state
+from tieout.store.registry import Replica
+from tieout.telemetry import metrics
+from tieout.telemetry.traces import UNTRACED, Trace
+
+log = logging.getLogger(__name__)
+
+# Outside our own transactions nothing can be written, so a handler that ends one cannot leave effects behind.
+# The offsets are committed on the strength of our COMMIT, so it must reach the disk whatever the server's default.
+_SESSION = {"default_transaction_read_only": "on", "statement_timeout": "0", "idle_session_timeout": "0"}
+# Our statements look rows up by key. Left to its statistics, the planner may scan a table that has since grown.
+_BY_KEY = {
+    "enable_seqscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "enable_memoize": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
+_PLAN_BY_KEY = "; ".join(f"set local {name} = {value}" for name, value in _BY_KEY.items())
+_PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
+_SITUATION = """
+select (select json_object_agg(name, array[revision, floor]) from @.tables where name = any ($1::text[])),
+       (select json_object_agg(stream, cause) from @.halts), inbox_horizon, exists (select from @.held),
+       set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
+from @.pipeline
+"""
+
+
+class Applier:
+    """Owns one connection to the target, and is used by one thread at a time."""
+
+    def __init__(self, config: Config, app: App | None = None) -> None:
+        """Without an `app` it writes rows only, and may not sit idle in a transaction, where it would block the stream."""
+        self.config = config
+        self.app = app or App()
+        idle = {"idle_in_transaction_session_timeout": "0" if app else "60s"}
+        self.db = target_of(config, _SESSION | idle, writes=True)
+        self.replicas: dict[str, Replica] = {}
+        self._policy = Policy(config)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.db.close()
+
+    def apply(self, batch: Batch, trace: Trace = UNTRACED) -> Transaction:
+        """Record a batch's progress, write it and commit."""
+
+        def work(tx: Transaction) -> None:
+            if batch.steps:
+                progress.advance(tx.db, batch.steps)
+            self.write(tx, batch, exclusive=not batch.steps)
+
+        return self.transact("stream", work, trace)
+
+    def transact(self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED) -> Transaction:
+        """Run `work` and commit. It runs again if a failure took the whole transaction with it."""
+        suspicion = Suspicion()
+        while True:
+            tx = Transaction(self.db, mode, self._policy.copy(), suspicion, trace)
+            commit_began = 0
+            try:
+                with self.db.transaction():
+                    work(tx)
+                    commit_began = time.time_ns()
+            except TransactionEnded:
+                self.db.close()  # its session is in a state that we did not choose
+            except psycopg.Error as error:
+                if not commit_began or is_outage(error):
+                    raise
+                if suspicion.deferred:
+                    raise Halt(
+                        f"The target refuses to commit: {summary(error)}. Mend the cause and restart."
+                    ) from error
+                suspicion.deferred = True
+            else:
+                tx.trace.committed(commit_began)
+                self._policy = tx.policy.settle()
+                self._report(tx)
+                return tx
+
+    def lock(self, tx: Transaction, tables: Collection[str], exclusive: Collection[str]) -> None:
+        """Lock these tables, then learn what may have changed while we waited."""
+        if tables:
+            loose = [name for name in tables if name in self.replicas and self.replicas[name].ledger.loose]
+            registry.lock(tx.db, tables, {*exclusive, *loose})
+            tx.db.run(_PLAN_BY_KEY)
+        known, halts, tx.inbox_horizon, tx.any_held, _ = tx.db.rows(_SITUATION, list(tables))[0]
+        tx.halts = halts or {}
+        tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
+        revisions = {name: replica.revision for name, replica in self.replicas.items()}
+        if any(revisions.get(name) != revision for name, (revision, _) in (known or {}).items()):
+            self.replicas = registry.read(tx.db, removed=True)
+        if state.PIPELINE in tx.halts and tx.mode == "stream":
+            raise StandingHalt(tx.halts[state.PIPELINE])
+
+    def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
+        tables = {name for name in batch.tables if "\0" not in name}
+        self.lock(tx, tables, tables if exclusive else {truncate.table for truncate in batch.truncates} & tables)
+        for unreadable in batch.unreadable:
+            tx.fail(dead_letter(unreadable, unreadable.error))
+        for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
+            tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
+        for truncate in batch.truncates:
+            if writer := self._writer(tx, [truncate]):
+                writer.truncate(truncate)
+        for name, changes in sorted(batch.changes.items()):
+            if writer := self._writer(tx, changes):
+                writer.write(changes, batch.prepared.get(name))
+        handled: list[RawEvent | Change] = [*self._changes_with_handlers(tx, batch), *batch.events]
+        if handled:
+            if tables:
+                tx.db.run(_PLAN_FREELY)
+            HandlerRunner(tx, self.app, self.config.dead_letters.attempts).run(handled)
+        if tx.holds and tx.mode != "repair":
+            order = {id(message): place for place, message in enumerate(batch.messages)}
+            held.add(tx.db, sorted(tx.holds, key=lambda hold: order.get(id(hold.message), 0)))
+        if self.config.keep.messages and tx.is_first_try:
+            archive.add(tx.db, [*itertools.chain(*batch.changes.values()), *batch.truncates, *batch.events])
+
+    def _writer(self, tx: Transaction, changes: list[Change]) -> TableWriter | None:
+        name = changes[0].table
+        if name not in tx.floors:
+            for change in changes:
+                tx.fail(dead_letter(change, BadMessage("The table is not set up in the target. Run: tieout setup")))
+            return None
+        return None if self.replicas[name].removed else TableWriter(tx, self.replicas[name])
+
+    def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
+        """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""
+        tables = [name for name in batch.changes if name in self.app.change_handlers and name in tx.floors]
+        return [change for name in tables for change in batch.changes[name] if change.at]
+
+    def _report(self, tx: Transaction) -> None:
+        metrics.count_messages(tx.counts)
+        for stream, cause in tx.new_halts.items():
+            log.error("Halted %s: %s", stream, cause)
+        causes = {hold.cause: hold for hold in tx.holds if hold.state == "dead" and tx.is_first_try}
+        for cause, hold in causes.items():
+            log.error("Parked %s: %s", describe(hold.message), cause, extra={"trace_id": hold.trace_id})

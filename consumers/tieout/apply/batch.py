@@ -1,0 +1,107 @@
+"""Messages that are applied in one transaction, sorted by what must be done with them."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tieout.apply.images import UNFIT, Prepared
+from tieout.decode.records import decode
+from tieout.errors import BadMessage
+from tieout.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
+from tieout.store.progress import Step
+from tieout.store.registry import Replica
+
+IMAGE_GONE = "The source no longer has this large row's image. Discard this, and run: tieout reconcile --repair"
+_TOO_LARGE = "The row is too large to be captured. Discard this, and shrink the row or exclude its large column"
+
+
+class Batch:
+    def __init__(self, messages: Sequence[Message], starts: Mapping[Partition, int] | None = None) -> None:
+        """`starts` is where each partition stood before these messages, if they come from Kafka."""
+        self.messages = messages
+        self.starts = starts
+        self.changes: dict[str, list[Change]] = defaultdict(list)
+        self.truncates: list[Change] = []
+        self.events: list[RawEvent] = []
+        self.markers: list[Change] = []
+        self.unreadable: list[Unreadable] = []
+        self.prepared: dict[str, Prepared] = {}
+        self.pointers: list[Change] = []
+        for message in messages:
+            if type(message) is Change:
+                if message.kind == "change":
+                    self.changes[message.table].append(message)
+                else:
+                    self._sort_other(message)
+            elif type(message) is RawEvent:
+                self.events.append(message)
+            elif type(message) is Unreadable:
+                self.unreadable.append(message)
+        self.steps = self._steps(starts) if starts is not None else []
+
+    def _sort_other(self, message: Change) -> None:
+        if message.kind == "marker":
+            self.markers.append(message)
+        elif message.kind == "truncate":
+            self.truncates.append(message)
+        elif message.kind == "oversize":
+            self.pointers.append(message)
+        else:
+            self.unreadable.append(Unreadable(message.record, BadMessage(_TOO_LARGE), message.event_id, message.stream))
+
+    def _steps(self, starts: Mapping[Partition, int]) -> list[Step]:
+        last = {(message.record.topic(), message.record.partition()): message for message in self.messages}
+        steps = {
+            at: Step(*at, starts[at], message.record.offset() + 1, reached_at=getattr(message, "at", None))
+            for at, message in last.items()
+        }
+        for marker in self.markers:
+            step = steps[marker.record.topic(), marker.record.partition()]
+            if marker.fence > step.fence:
+                step.fence, step.fence_at, step.version = marker.fence, marker.at, marker.version
+        for at, message in last.items():
+            steps[at].version = max(steps[at].version, getattr(message, "version", 0))
+        return list(steps.values())
+
+    @property
+    def tables(self) -> set[str]:
+        return {*self.changes, *(truncate.table for truncate in self.truncates)}
+
+    def ends(self) -> dict[Partition, int]:
+        return {(step.topic, step.partition): step.end for step in self.steps}
+
+    def prepare(self, replicas: Mapping[str, Replica]) -> "Batch":
+        """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
+        for name, changes in self.changes.items():
+            if name in replicas:
+                with contextlib.suppress(*UNFIT):
+                    self.prepared[name] = Prepared(replicas[name], changes)
+        return self
+
+    def before(self, message: Any) -> "Batch":
+        place = next(place for place, other in enumerate(self.messages) if other.record is message.record)
+        return Batch(self.messages[:place], self.starts)
+
+    def parts(self, fetch: Callable[[Change], bytes | None]) -> Iterator["Batch"]:
+        """This batch, cut after each message that was too large for Kafka, so that one at a time is in memory."""
+        if not self.pointers:
+            yield self
+            return
+        starts = dict(self.starts or {})
+        pending: list[Message] = []
+        for place, message in enumerate(self.messages, 1):
+            is_pointer = isinstance(message, Change) and message.kind == "oversize"
+            pending.append(_follow(message, fetch) if isinstance(message, Change) and is_pointer else message)
+            if is_pointer or place == len(self.messages):
+                part = Batch(pending, dict(starts))
+                yield part
+                starts |= part.ends()
+                pending = []
+
+
+def _follow(pointer: Change, fetch: Callable[[Change], bytes | None]) -> Message:
+    at, value = pointer.record, fetch(pointer)
+    if value is None:
+        return pointer
+    return decode([StoredRecord(at.topic(), at.key(), value, at.headers(), at.partition(), at.offset())])[0]

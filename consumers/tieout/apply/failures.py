@@ -1,0 +1,77 @@
+"""What becomes of a message that fails: it is parked for its owner, or it halts the pipeline."""
+
+import re
+import traceback
+from pathlib import Path
+
+import psycopg
+
+from tieout.config import Config
+from tieout.errors import Halt, TieoutError
+from tieout.messages import Message, RawEvent, position
+from tieout.retry import summary
+from tieout.store.held import Hold, record_of
+
+_FORGIVEN_PER_SUCCESS = 0.1  # so a flood is a stream in which more than one message in eleven keeps failing
+
+
+class MessageHalt(Halt):
+    def __init__(self, text: str, message: Message) -> None:
+        super().__init__(text)
+        self.message = message
+
+
+def describe(message: Message) -> str:
+    record = record_of(message)
+    what = f"{message.stream} {message.type}" if isinstance(message, RawEvent) else message.stream
+    where = position(record.topic(), record.partition(), record.offset())
+    return f"{what}, key {message.ordering_key[:200]!r} (event_id {message.event_id or 'none'}, {where})"
+
+
+def dead_letter(message: Message, error: BaseException, handler: object = None) -> Hold:
+    """Its cause leaves out the message's own values, so that letters which failed alike group together."""
+    if isinstance(error, psycopg.Error | TieoutError):
+        cause = re.sub(r'(?<=: )".*"$|\b\d+\b', "…", summary(error))
+    else:
+        frames = traceback.extract_tb(error.__traceback__)
+        cause = type(error).__name__ + (f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "")
+    trace = "".join(traceback.format_exception(error)) if handler else None
+    text = str(error) if isinstance(error, psycopg.Error | TieoutError) else f"{type(error).__name__}: {error}"
+    return Hold(message, "dead", f"{handler}: {cause}" if handler else cause, text[:4000], trace and trace[-16000:])
+
+
+class Policy:
+    """Counts each stream's recent failures. A transaction works on a copy, which replaces this one if it commits."""
+
+    def __init__(self, config: Config, pressure: dict[str, float] | None = None) -> None:
+        self._config = config
+        self._pressure = dict(pressure or {})
+
+    def copy(self) -> "Policy":
+        return Policy(self._config, self._pressure)
+
+    def succeeded(self, stream: str, messages: int) -> None:
+        """Credit may go below zero: failures are found after their batch's successes have been counted."""
+        self._pressure[stream] = self._pressure.get(stream, 0) - messages * _FORGIVEN_PER_SUCCESS
+
+    def settle(self) -> "Policy":
+        return Policy(self._config, {stream: level for stream, level in self._pressure.items() if level > 0})
+
+    def admit(self, letter: Hold) -> None:
+        """Raise if this failure must halt the pipeline."""
+        message, flood = letter.message, self._config.dead_letters.flood
+        self._pressure[message.stream] = self._pressure.get(message.stream, 0) + 1 + _FORGIVEN_PER_SUCCESS
+        failure = f"{describe(message)} failed: {(letter.error or letter.cause).splitlines()[0].rstrip('.')}."
+        if not self._config.owner:
+            remedy = "Nothing was skipped. Mend the cause and restart, or set `owner` to park such messages."
+        elif self._pressure[message.stream] > flood + 0.5:
+            remedy = (
+                f"That is a flood: over {flood} messages have failed, so no more are parked. "
+                "Mend the cause, restart, and run: tieout dlq replay --all"
+            )
+        else:
+            return
+        halt = MessageHalt(f"{failure} {remedy}", message)
+        if letter.traceback:
+            halt.add_note(letter.traceback)
+        raise halt

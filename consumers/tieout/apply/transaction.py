@@ -1,0 +1,74 @@
+"""What one attempt at a transaction knows and has decided."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal
+from uuid import UUID
+
+from msgspec import Struct, field
+
+from tieout.apply.failures import Policy
+from tieout.messages import Message
+from tieout.pg.db import Database
+from tieout.store import state
+from tieout.store.held import HeldState, Hold
+from tieout.telemetry.traces import Trace
+
+# stream: new messages, or rows of a first load. heal: the same, though the pipeline is halted.
+# release: held messages, which fail back into their place. repair: rows that the caller has compared; a failure is only reported.
+Mode = Literal["stream", "heal", "release", "repair"]
+
+
+class Suspicion(Struct):
+    """What earlier attempts at this transaction taught, by failing in ways that a savepoint cannot contain."""
+
+    deferred: bool = False  # COMMIT failed, so check deferred constraints as we go
+    singly: bool = False  # a batch handler ended the transaction, so give it one event at a time
+    guilty: dict[UUID | None, BaseException] = field(default_factory=dict)
+
+
+class Transaction:
+    def __init__(self, db: Database, mode: Mode, policy: Policy, suspicion: Suspicion, trace: Trace) -> None:
+        self.db = db
+        self.mode = mode
+        self.policy = policy
+        self.suspicion = suspicion
+        self.trace = trace
+        self.floors: dict[str, int] = {}
+        self.halts: dict[str, str] = {}
+        self.new_halts: dict[str, str] = {}
+        self.inbox_horizon: datetime | None = None
+        self.any_held = False
+        self.holds: list[Hold] = []
+        self.counts: Counter[tuple[str, str]] = Counter()  # by stream and outcome
+
+    @property
+    def is_first_try(self) -> bool:
+        return self.mode in ("stream", "heal")
+
+    def count(self, stream: str, outcome: str, messages: int = 1) -> None:
+        if messages:
+            self.counts[stream, outcome] += messages
+
+    def fail(self, letter: Hold) -> None:
+        if self.is_first_try:
+            self.policy.admit(letter)
+        letter.trace_id = self.trace.note(letter.message, "parked")
+        self.holds.append(letter)
+        self.count(letter.message.stream, "parked")
+
+    def hold(self, messages: Iterable[Message], why: HeldState, cause: str, *, claimed: bool = False) -> None:
+        for message in messages:
+            self.holds.append(Hold(message, why, cause, trace_id=self.trace.note(message, why), claimed=claimed))
+            self.count(message.stream, "held")
+
+    def halt(self, stream: str, cause: str) -> None:
+        if stream not in self.halts:
+            state.halt(self.db, stream, cause)
+            self.halts[stream] = self.new_halts[stream] = cause
+
+    def check_deferred(self) -> None:
+        """Raise now what COMMIT would raise. The rollback leaves the constraints deferred for those who follow."""
+        if self.suspicion.deferred:
+            self.db.run("savepoint deferred; set constraints all immediate; rollback to deferred; release deferred")

@@ -1,0 +1,112 @@
+"""Commands that say whether the copy is right."""
+
+from typing import Annotated
+
+import typer
+
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, finish, load, print_json, print_table, say
+from tieout.errors import ConfigError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """Show lag, slot, connector, dead letters and verdicts."""
+    from tieout.admin import status
+    from tieout.cli import reports
+
+    now = status.gather(load(config))
+    if json:
+        print_json(now)
+    else:
+        reports.status(now)
+    finish(not now.problems)
+
+
+@commands.command()
+def doctor(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """Check everything that can be checked, and change nothing."""
+    from tieout.admin import doctor
+    from tieout.runtime.handlers import load_app
+
+    loaded = load(config)
+    load_app(loaded)
+    findings = doctor.examine(loaded)
+    if json:
+        print_json(findings)
+    else:
+        print_table(["", "", ""], [(finding.level, finding.check, finding.text) for finding in findings])
+    finish(all(finding.level != "problem" for finding in findings))
+
+
+@commands.command()
+def reconcile(
+    tables: Annotated[
+        list[str] | None, typer.Argument(metavar="[TABLE]...", help="By default all, and the outbox.")
+    ] = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Also mend what differs.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Ignore the lookback.")] = False,
+    allow_mass_delete: Annotated[
+        bool, typer.Option("--allow-mass-delete", help="Repair even if much of a table goes.")
+    ] = False,
+    undo: Annotated[
+        int | None, typer.Option(metavar="RUN", min=1, max=2**62, help="Put back the rows that this run repaired.")
+    ] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Compare source and replica, and repair the replica."""
+    import threading
+
+    from tieout.admin import reconcile
+    from tieout.cli import reports
+    from tieout.pg.db import source_of, target_of
+    from tieout.reconcile.table import Request
+    from tieout.reconcile.undo import undo as undo_run
+    from tieout.runtime.handlers import load_app
+
+    loaded = load(config)
+    if undo:
+        if tables or repair or full:
+            raise ConfigError("--undo takes a whole run. Leave out tables, --repair and --full.")
+        undone = undo_run(loaded, undo)
+        if json:
+            print_json(undone)
+        for table in () if json else undone:
+            say(
+                f"{table.table}: {table.restored:,} rows put back"
+                + (f"; {table.left:,} have changed since, and stay." if table.left else ".")
+            )
+        return
+    app = load_app(loaded) if repair and not tables else None
+    request = Request(repair, full, mass_delete=allow_mass_delete)
+    report = reconcile.reconcile(
+        loaded, tables or [], lambda *_: request, threading.Event(), (lambda _: None) if json else reports.verdict
+    )
+    if loaded.captures and not tables:
+        with source_of(loaded) as source, target_of(loaded) as target:
+            report.outbox = reconcile.audit_outbox(loaded, source, target, app)
+    if json:
+        print_json(report)
+    else:
+        reports.conclusion(report, repair)
+    finish(report.is_good)
+
+
+@commands.command()
+def explain(
+    table: str,
+    key: Annotated[list[str], typer.Argument(metavar="KEY...", help="A value for each column of the key.")],
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Show one row in the source, changelog, ledger and replica."""
+    from tieout.admin import explain
+    from tieout.cli import reports
+
+    found = explain.explain(load(config), table, key)
+    if json:
+        print_json(found)
+    else:
+        reports.explanation(found)

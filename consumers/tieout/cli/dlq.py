@@ -1,0 +1,290 @@
+"""Commands for dead letters."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, ago, finish, load, print_json, print_table, say
+from tieout.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tieout.admin.dlq import Selection
+    from tieout.config import Config
+
+commands = typer.Typer()
+dlq = typer.Typer(help="List, read, edit, replay and discard dead letters.", no_args_is_help=True)
+commands.add_typer(dlq, name="dlq")
+
+Id = Annotated[int, typer.Argument(min=1, max=2**62)]
+Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=1, max=2**62)]
+All = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
+Stream = Annotated[
+    str | None, typer.Option("--stream", "--table", "--aggregate", metavar="NAME", help="Only this table or aggregate.")
+]
+Key = Annotated[str | None, typer.Option(help="Only this key.")]
+Cause = Annotated[str | None, typer.Option(help="Only causes that contain this.")]
+
+_LARGEST_EDIT = 64_000_000
+
+
+def _select(
+    ids: list[int] | None, stream: str | None, key: str | None, cause: str | None, everything: bool
+) -> "Selection":
+    from tieout.admin.dlq import Selection
+
+    if cause == "" or stream == "":
+        raise ConfigError("An empty filter would match everything. Use --all for that.")
+    selection = Selection(tuple(ids or ()), stream, key, cause)
+    if not (selection or everything):
+        raise ConfigError("Which dead letters? Give ids, --stream, --key or --cause, or --all.")
+    return selection
+
+
+@dlq.command("list")
+def list_(
+    stream: Stream = None,
+    key: Key = None,
+    cause: Cause = None,
+    limit: Annotated[int, typer.Option(min=0, max=10**6, help="How many messages to list below the causes.")] = 20,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """List held messages, grouped by cause."""
+    from tieout.admin import dlq
+    from tieout.pg.db import target_of
+
+    loaded, selection = load(config), _select(None, stream, key, cause, True)
+    with target_of(loaded) as target:
+        groups, lines = dlq.groups(target, selection), dlq.lines(target, selection, limit)
+    if json:
+        print_json({"owner": loaded.owner, "causes": groups, "messages": lines})
+    elif not groups:
+        say("No message is held.")
+    else:
+        print_table(
+            ["count", "state", "stream", "oldest", "cause"],
+            [(g.count, g.state, g.stream, ago(g.oldest), g.cause) for g in groups],
+        )
+        say()
+        rows = [
+            (str(one.id), one.state, one.stream, one.key, one.type or "", (one.error or "").partition("\n")[0][:120])
+            for one in lines
+        ]
+        print_table(["id", "state", "stream", "key", "type", "error"], rows)
+        say(
+            f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, or tieout dlq replay --all"
+        )
+    finish(not groups)
+
+
+@dlq.command()
+def show(
+    ids: Ids = None,
+    stream: Stream = None,
+    key: Key = None,
+    cause: Cause = None,
+    everything: All = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Show held messages whole, with cause and traceback. A filter shows its first 100."""
+    from tieout.admin import dlq
+    from tieout.pg.db import target_of
+
+    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
+    with target_of(loaded) as target:
+        letters = [dlq.letter(target, one) for one in ids or [line.id for line in dlq.lines(target, selection, 100)]]
+    if json:
+        print_json(letters)
+        return
+    for letter in letters:
+        facts = {
+            "id": letter.id,
+            "state": f"{letter.state}, since {letter.held_at:%Y-%m-%d %H:%M:%S %Z}",
+            "owner": loaded.owner,
+            "stream": f"{letter.stream} {letter.type or ''}",
+            "key": letter.key,
+            "event_id": letter.event_id,
+            "position": letter.position,
+            "trace": letter.trace_id,
+            "cause": letter.cause,
+            "error": letter.error,
+            "waiting": " ".join(map(str, letter.waiting)),
+            "trail": "\n".join(f"{step.at:%Y-%m-%d %H:%M:%S} {step.action} by {step.actor}" for step in letter.trail),
+        }
+        print_table(["", ""], [(name, str(value)) for name, value in facts.items() if value])
+        for title, text in (
+            ("Message", letter.value),
+            ("Before it was edited", letter.original),
+            ("Traceback", letter.traceback),
+        ):
+            if text:
+                say(f"\n{title}:\n{text.rstrip()}")
+        say()
+
+
+@dlq.command()
+def edit(
+    id: Id,
+    value: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The new payload, or a change's new message.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="The same, from a file, or - for standard input.")] = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Correct a dead letter, in $EDITOR unless a value is given. The original is kept."""
+    from tieout.admin import dlq
+    from tieout.pg.db import target_of
+
+    with target_of(load(config)) as target:
+        if file:
+            with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as given:
+                content = given.read(_LARGEST_EDIT + 1)
+            if len(content) > _LARGEST_EDIT:
+                raise ConfigError(f"{file} is larger than 64 MB, the limit for a message. Is it the right file?")
+            try:
+                value = content.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        elif value is None:
+            value = _in_editor(dlq.letter(target, id).value or "")
+        dlq.edit(target, id, value.strip().encode(errors="replace"), dlq.actor(), dry_run=dry_run)
+    say(
+        f"Message {id} can take that value."
+        if dry_run
+        else f"Message {id} is edited. Apply it with: tieout dlq replay {id}"
+    )
+
+
+def _in_editor(text: str) -> str:
+    import os
+    import shlex
+    import subprocess
+    import tempfile
+
+    if not sys.stdin.isatty():
+        raise ConfigError("There is no terminal for an editor. Give the new message with --value or --file.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "message.json")
+        path.write_text(text, encoding="utf-8")
+        if subprocess.run(
+            [*shlex.split(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"), path]
+        ).returncode:
+            raise ConfigError("The editor failed, so nothing was changed.")
+        return path.read_text(encoding="utf-8-sig")
+
+
+def _preview(config: "Config", selection: "Selection", verb: str, json: bool) -> None:
+    from tieout.admin import dlq
+    from tieout.pg.db import target_of
+
+    with target_of(config) as target:
+        found = dlq.preview(target, selection)
+    if json:
+        print_json(found)
+        return
+    say(f"Would {verb} {found.letters:,} dead letters; {found.waiting:,} messages wait behind them, and would follow.")
+    if found.superseded:
+        ids = " ".join(map(str, found.superseded[:50])) + (" …" if len(found.superseded) > 50 else "")
+        say(f"{len(found.superseded):,} are already superseded by a newer change, and would write nothing: {ids}")
+
+
+@dlq.command()
+def replay(
+    ids: Ids = None,
+    stream: Stream = None,
+    key: Key = None,
+    cause: Cause = None,
+    everything: All = False,
+    dry_run: DryRun = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Apply dead letters again, and then what waited behind them."""
+    from tieout.admin import dlq
+    from tieout.runtime.handlers import load_app
+
+    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
+    if dry_run:
+        _preview(loaded, selection, "replay", json)
+        return
+    result = dlq.replay(loaded, load_app(loaded), selection, dlq.actor())
+    if json:
+        print_json(result)
+    else:
+        say(
+            f"Replayed {result.letters:,}."
+            + (
+                f" {result.still_held:,} of them, or of those behind them, are held again. See: tieout dlq list"
+                if result.still_held
+                else ""
+            )
+        )
+    finish(not result.still_held)
+
+
+@dlq.command()
+def discard(
+    reason: Annotated[str, typer.Option(help="Why, for the audit trail.")] = "",
+    ids: Ids = None,
+    stream: Stream = None,
+    key: Key = None,
+    cause: Cause = None,
+    everything: All = False,
+    dry_run: DryRun = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Give dead letters up, and apply what waited behind them."""
+    from tieout.admin import dlq
+    from tieout.runtime.handlers import load_app
+
+    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
+    if dry_run:
+        _preview(loaded, selection, "discard", json)
+        return
+    result = dlq.discard(loaded, load_app(loaded), selection, dlq.actor(), reason)
+    if json:
+        print_json(result)
+    else:
+        say(
+            f"Discarded {result.letters:,}."
+            + (
+                f" {result.still_held:,} of those behind them are still held. See: tieout dlq list"
+                if result.still_held
+                else ""
+            )
+        )
+    finish(not result.still_held)
+
+
+@dlq.command()
+def trail(
+    limit: Annotated[int, typer.Option(min=1, max=10**6)] = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False
+) -> None:
+    """Show who edited, replayed or discarded what, newest first."""
+    from tieout.admin import dlq
+    from tieout.pg.db import target_of
+
+    with target_of(load(config)) as target:
+        steps = dlq.trail(target, limit)
+    if json:
+        print_json(steps)
+    else:
+        rows = [
+            (
+                f"{s['at']:%Y-%m-%d %H:%M:%S}",
+                s["action"],
+                str(s["held_id"]),
+                s["stream"],
+                s["key"],
+                s["actor"],
+                s["reason"] or "",
+            )
+            for s in steps
+        ]
+        print_table(["when (UTC)", "action", "id", "stream", "key", "who", "reason"], rows)

@@ -1,0 +1,169 @@
+"""Commands that make, change and remove a pipeline."""
+
+import enum
+import os
+from typing import Annotated
+
+import typer
+
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, Yes, confirm, did, finish, load, print_json, say
+from tieout.errors import ConfigError
+
+commands = typer.Typer()
+sql = typer.Typer(help="Print the source's SQL, for a DBA to review and apply.", no_args_is_help=True)
+connector = typer.Typer(help="Look at and steer the Debezium connector.", no_args_is_help=True)
+commands.add_typer(sql, name="sql")
+commands.add_typer(connector, name="connector")
+
+
+class Part(enum.StrEnum):
+    source = "source"
+    topics = "topics"
+    connector = "connector"
+
+
+Skip = Annotated[list[Part] | None, typer.Option(help="A part that someone else looks after. May be repeated.")]
+
+
+@commands.command()
+def init(
+    config: ConfigFile = DEFAULT_CONFIG,
+    source: Annotated[str | None, typer.Option(metavar="DSN", help="By default, $TIEOUT_SOURCE_DSN.")] = None,
+    name: Annotated[str | None, typer.Option(help="The pipeline's name. By default, the source database's.")] = None,
+) -> None:
+    """Read a source and write a commented tieout.toml."""
+    from tieout.admin.init import configuration
+    from tieout.config import check_name
+    from tieout.pg.db import Database
+
+    if config.exists():
+        raise ConfigError(f"{config} exists already. Move it away, or name another file with --config.")
+    if not (dsn := source or os.environ.get("TIEOUT_SOURCE_DSN")):
+        raise ConfigError("Which source? Export TIEOUT_SOURCE_DSN, or pass --source postgresql://user@host/name.")
+    with Database(dsn, "source", "tieout") as db:
+        text, tables = configuration(db, name and check_name(name))
+    config.write_text(text, encoding="utf-8")
+    say(f"Wrote {config} with {tables} table{'' if tables == 1 else 's'}. Read it, then run: tieout setup")
+
+
+@commands.command()
+def setup(
+    config: ConfigFile = DEFAULT_CONFIG,
+    dry_run: DryRun = False,
+    skip: Skip = None,
+    adopt: Annotated[
+        list[str] | None, typer.Option(metavar="TABLE", help="Add its new columns to its replica.")
+    ] = None,
+) -> None:
+    """Install triggers, replica tables, topics and the connector."""
+    from tieout.admin.setup import Setup
+
+    loaded = load(config)
+    report = (lambda step: say(f"  would {step}")) if dry_run else did
+    Setup(loaded, report, skip or (), adopt or ()).run(dry_run=dry_run)
+    say("Nothing was changed." if dry_run else f"{loaded.name} is set up. Start it with: tieout run")
+
+
+@commands.command()
+def teardown(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False, skip: Skip = None) -> None:
+    """Remove all that setup made, except the replica tables."""
+    from tieout.admin import teardown
+
+    loaded = load(config)
+    if not yes:
+        losses = " and ".join(teardown.losses(loaded))
+        confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{losses and f', losing {losses}'}?", yes)
+    teardown.remove(loaded, did, skip=skip or ())
+    say(f"{loaded.name} is removed.")
+
+
+@commands.command()
+def repartition(
+    partitions: Annotated[int, typer.Argument(min=1, max=1024)], config: ConfigFile = DEFAULT_CONFIG
+) -> None:
+    """Add partitions without reordering any key."""
+    import threading
+
+    from tieout.admin import topics
+    from tieout.runtime.pipeline import Pipeline
+
+    loaded = load(config)
+    with Pipeline(loaded, threading.Event()).someone_consuming():
+        topics.repartition(loaded, partitions, did)
+
+
+@commands.command()
+def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
+    """Handle all events again, to rebuild what handlers wrote."""
+    from tieout.admin import topics
+
+    loaded = load(config)
+    confirm(f"Forget which events {loaded.name} has handled, so that its handlers run on all of them again?", yes)
+    for step in topics.rewind(loaded):
+        did(step)
+    say("Empty the tables that the handlers fill, then run: tieout run")
+
+
+@sql.command("install")
+@sql.command("upgrade")
+def sql_install(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Print the script that brings the source up to date."""
+    from tieout.admin import sql
+    from tieout.pg.db import source_of
+
+    loaded = load(config)
+    with source_of(loaded) as source:
+        print(sql.install(loaded, source), end="")
+
+
+@sql.command("uninstall")
+def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Print the script that removes the pipeline from the source."""
+    from tieout.admin import sql
+
+    print(sql.uninstall(load(config)), end="")
+
+
+@connector.command("print")
+def connector_print(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Print its configuration, with secrets masked, for PUT /connectors/NAME/config."""
+    from tieout.admin.setup import connector_settings
+    from tieout.kafka.connector import masked
+    from tieout.pg.db import source_of
+
+    loaded = load(config)
+    with source_of(loaded) as source:
+        print_json(masked(connector_settings(loaded, source)))
+
+
+@connector.command("status")
+def connector_status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """Show its task's state."""
+    from tieout.kafka.connector import connect_of
+
+    connect = connect_of(load(config))
+    status = connect.status()
+    if json:
+        print_json(status)
+    else:
+        say(f"{connect.name} is {status.state}. {status.error or ''}".strip())
+    finish(status.state == "RUNNING")
+
+
+@connector.command("pause")
+@connector.command("resume")
+@connector.command("restart")
+def connector_steer(context: typer.Context, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Do that, and wait for it. While it is paused, the slot holds WAL in the source."""
+    from tieout.kafka.connector import connect_of
+
+    connect = connect_of(load(config))
+    if connect.settings() is None:
+        raise ConfigError(f"There is no connector {connect.name}. Run: tieout setup")
+    if context.info_name == "pause":
+        connect.pause()
+    else:
+        if context.info_name == "restart":
+            connect.stop()
+        connect.start()
+    say(f"{connect.name} is {connect.status().state}.")

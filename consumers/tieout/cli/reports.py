@@ -1,0 +1,179 @@
+"""Reports as people read them."""
+
+from rich.filesize import decimal
+
+from tieout.admin.explain import Explanation, Image, Logged
+from tieout.admin.reconcile import Report
+from tieout.admin.status import Status
+from tieout.cli.common import ago, print_table, say, span
+from tieout.messages import key_text
+from tieout.store.verdicts import Verdict
+
+_SHOWN = 10
+_WIDEST_VALUE = 60
+
+
+def status(now: Status) -> None:
+    count = len(now.problems)
+    say(
+        f"{now.name}: " + (f"{count} problem{'s' if count > 1 else ''}" if count else "all is well"),
+        "red" if count else "green",
+    )
+    for problem in now.problems:
+        say(f"  ✗ {problem.text}")
+    lines: list[tuple[str, object]] = []
+    if now.connector:
+        lines.append(("connector", now.connector))
+    if now.slot:
+        lines.append(
+            (
+                "slot",
+                f"{now.slot}, {'streaming' if now.streaming else 'not streaming'}, holds {decimal(now.wal_bytes or 0)} of WAL",
+            )
+        )
+    if now.partitions:
+        lag = sum(partition.lag or 0 for partition in now.partitions)
+        seconds = max(partition.lag_seconds or 0 for partition in now.partitions)
+        lines.append(("heartbeat", "none yet" if now.heartbeat_age is None else f"{span(now.heartbeat_age)} old"))
+        lines.append(("lag", f"{lag:,} records, {span(seconds)}" if now.reachable["kafka"] else "unknown"))
+        lines.append(("consumers", now.consumers))
+        dead = sum(group.count for group in now.held if group.state == "dead")
+        behind = sum(group.count for group in now.held) - dead
+        lines.append(
+            (
+                "dead letters",
+                f"{dead:,}"
+                + (f", and {behind:,} more messages held" if behind else "")
+                + (f" (owner: {now.owner})" if now.owner else ""),
+            )
+        )
+    for topic in dict.fromkeys(partition.topic for partition in now.partitions):
+        offsets = [partition.offset for partition in now.partitions if partition.topic == topic]
+        lines.append(
+            (
+                topic,
+                f"{sum(offsets):,} records; by partition {' '.join(f'{offset / (sum(offsets) or 1):.0%}' for offset in offsets)}",
+            )
+        )
+    if now.hottest_keys:
+        lines.append(
+            ("hottest keys", ", ".join(f"{key[:_WIDEST_VALUE]} {share:.1%}" for key, share in now.hottest_keys))
+        )
+    if now.unhandled:
+        lines.append(("unhandled", ", ".join(f"{kind} ({count:,})" for kind, count in now.unhandled.items())))
+    if lines:
+        say()
+        print_table(["", ""], lines)
+    if now.tables:
+        say()
+        rows = [
+            (
+                t.name,
+                t.target,
+                (t.verdict or "not reconciled yet") if t.loaded else "loading",
+                *((ago(t.last.at), t.last.covered) if t.last else ("", "")),
+            )
+            for t in now.tables
+        ]
+        print_table(["table", "replica", "verdict", "when", "covered"], rows)
+    for table in now.tables:
+        if table.unmapped:
+            say(
+                f"\n{table.name} has {', '.join(table.unmapped)}, which the replica lacks. To add it: tieout setup --adopt {table.name}"
+            )
+
+
+def _value(text: str | None) -> str:
+    return "NULL" if text is None else repr(text if len(text) <= _WIDEST_VALUE else text[:_WIDEST_VALUE] + "…")
+
+
+def verdict(found: Verdict) -> None:
+    say(
+        f"{found.table}: {found.verdict}. {found.summary}",
+        {"agreed": "green", "diverged": "red"}.get(found.verdict, "yellow"),
+    )
+    if found.buckets and found.by:
+        sums = list(found.buckets[0].sums)
+        header = [*found.by, "rows", "in replica", *(title for name in sums for title in (name, "in replica"))]
+        print_table(
+            header,
+            [[*b.by, *b.rows, *(total for name in sums for total in b.sums[name])] for b in found.buckets[:_SHOWN]],
+        )
+        _more(found.differing_buckets, "buckets")
+    if found.differences:
+        rows = [
+            (
+                key_text(one.key),
+                one.kind,
+                "; ".join(
+                    f"{name} is {_value(copy)}, not {_value(origin)}" for name, (origin, copy) in one.columns.items()
+                ),
+            )
+            for one in found.differences[:_SHOWN]
+        ]
+        print_table(["key", "in the replica", ""], rows)
+        _more(found.diverged, "keys")
+
+
+def _more(count: int, what: str) -> None:
+    if count > _SHOWN:
+        say(f"  …and {count - _SHOWN:,} more {what}; --json lists them.")
+
+
+def conclusion(report: Report, repair: bool) -> None:
+    if audit := report.outbox:
+        if audit.missing:
+            ids = ", ".join(map(str, audit.event_ids[:3])) + ("…" if audit.missing > 3 else "")
+            say(
+                f"outbox: {audit.missing:,} events were neither handled nor parked ({ids}); {audit.delivered:,} delivered.",
+                "yellow",
+            )
+        else:
+            say("outbox: every event behind the fence is handled or parked.", "green")
+    if any(table.repaired for table in report.tables):
+        say(f"To put those rows back: tieout reconcile --undo {report.run}")
+    elif not repair and (any(table.diverged for table in report.tables) or (audit and audit.missing)):
+        say("To mend it: tieout reconcile --repair")
+
+
+def explanation(found: Explanation) -> None:
+    logged = found.changelog[0] if found.changelog else None
+
+    def cell(image: Image | None, name: str) -> str:
+        return _value(image[name]) if image and name in image else ""
+
+    def entry(one: Logged | None) -> str:
+        return "(none)" if one is None else f"version {one.version}" + ("" if one.image else ", deleted")
+
+    images = [found.source, *(one.image if one else None for one in (logged, found.ledger))]
+    names = list(dict.fromkeys(name for image in images for name in image or ()))
+    rows = [
+        [
+            "",
+            "" if found.source else "(no row)",
+            entry(logged),
+            entry(found.ledger),
+            "" if found.replica else "(no row)",
+            "",
+        ]
+    ]
+    for name in found.replica or found.mapping:
+        origin = found.mapping.get(name, "")
+        title = name if origin in ("", name) else f"{name} = {origin}"
+        rows.append(
+            [
+                title,
+                *(cell(image, origin) for image in images),
+                cell(found.replica, name),
+                "diverged" if name in found.differing else "",
+            ]
+        )
+    rows += [
+        [name, *(cell(image, name) for image in images), "", ""] for name in names if name not in found.mapping.values()
+    ]
+    say(f"{found.table} {key_text(found.key)}")
+    print_table(["column", "source", "changelog", "ledger", "replica", ""], rows)
+    for one in found.changelog:
+        say(f"  changelog: {entry(one)}, {one.at:%Y-%m-%d %H:%M:%S %Z}, event_id {one.event_id}")
+    for line in found.held:
+        say(f"  held: message {line.id} is {line.state}. See: tieout dlq show {line.id}")

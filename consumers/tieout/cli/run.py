@@ -1,0 +1,120 @@
+"""Commands that apply messages."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tieout.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    DryRun,
+    Json,
+    did,
+    fail,
+    finish,
+    load,
+    print_json,
+    say,
+    stop_on_signal,
+)
+from tieout.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tieout.admin.rederive import Redone
+
+commands = typer.Typer()
+
+
+@commands.command()
+def run(
+    config: ConfigFile = DEFAULT_CONFIG,
+    until_idle: Annotated[
+        bool, typer.Option("--until-idle", help="Exit once all that the source has now is applied.")
+    ] = False,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz.")
+    ] = None,
+) -> None:
+    """Load, consume, and reconcile on schedule."""
+    stop = stop_on_signal()
+
+    from tieout.runtime import server
+    from tieout.runtime.pipeline import Pipeline
+
+    address = server.address(listen) if listen else None
+    pipeline = Pipeline(load(config, service=not until_idle), stop)
+    if not until_idle:
+        pipeline.run(address)
+    elif problems := pipeline.run_until_idle(address):
+        fail("\n".join(problem.text for problem in problems), 1)
+    else:
+        say(f"{pipeline.config.name} has caught up.")
+
+
+@commands.command()
+def heal(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Recover from a lost slot, expired offsets or a restore."""
+    from tieout.admin.heal import heal
+    from tieout.runtime.handlers import load_app
+    from tieout.runtime.pipeline import Pipeline
+
+    loaded = load(config)
+    heal(loaded, load_app(loaded), did)
+    if loaded.target and (problems := Pipeline(loaded, stop_on_signal()).run_until_idle()):
+        fail("\n".join(problem.text for problem in problems), 1)
+    say(f"{loaded.name} is whole again.")
+
+
+@commands.command()
+def rederive(table: str, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """Rebuild a replica table from the ledger's raw images."""
+    from tieout.admin import rederive, replicas
+    from tieout.pg.db import target_of
+
+    loaded = load(config)
+    with target_of(loaded) as target:
+        replicas.remap(loaded, target, table)
+    _report(rederive.rederive(loaded, table), f"keys of {table} rederived", json)
+
+
+@commands.command()
+def rerun(
+    aggregate: str,
+    since: Annotated[
+        str,
+        typer.Option(
+            metavar="TIME", help="From this source time: 2027-01-31 or 2027-01-31T09:00+02:00. UTC unless it says."
+        ),
+    ],
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Up to, and not including, this time.")] = None,
+    type: Annotated[str | None, typer.Option(help="Only this event type.")] = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """Run a corrected handler again on kept events."""
+    from tieout.admin import rederive
+    from tieout.runtime.handlers import load_app
+
+    loaded, last = load(config), _moment(until or "9999-01-01")
+    result = rederive.rerun(loaded, load_app(loaded), aggregate, type, _moment(since), last, dry_run=dry_run)
+    _report(result, f"events {'would be ' if dry_run else ''}handled again", json)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ConfigError(f"{text!r} is not a time. Write it as 2027-01-31 or 2027-01-31T09:00+02:00.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _report(result: "Redone", what: str, json: bool) -> None:
+    if json:
+        print_json(result)
+    else:
+        say(f"{result.done:,} {what}" + (f"; {result.failed:,} failed:" if result.failed else "."))
+        for failure in result.failures:
+            say(f"  {failure}")
+    finish(not result.failed)

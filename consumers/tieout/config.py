@@ -1,0 +1,301 @@
+"""Reads and checks tieout.toml."""
+
+import os
+import re
+import tomllib
+import typing
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import msgspec
+from cronsim import CronSim, CronSimError
+from msgspec import Meta, Struct, field
+
+from tieout.errors import ConfigError, hide, nearest
+from tieout.tables import Settings, duration
+
+Scalar = str | int | float | bool
+Positive = typing.Annotated[int, Meta(ge=1)]
+
+_LARGEST_FILE = 1_000_000
+_SECRET_SETTING = re.compile(r"password|secret|jaas|\.key\.pem|token", re.IGNORECASE)
+# Setting -> (the only values allowed, what any other would do).
+_KAFKA_GUARDS = {
+    "enable.auto.commit": ({"false"}, "commit offsets before the database has committed"),
+    "auto.commit.enable": ({"false"}, "commit offsets before the database has committed"),
+    "enable.auto.offset.store": ({"false"}, "commit offsets before the database has committed"),
+    "auto.offset.reset": ({"error"}, "skip lost messages in silence"),
+    "isolation.level": ({"read_committed"}, "deliver messages from aborted transactions"),
+    "acks": ({"all", "-1"}, "lose messages when a broker fails"),
+    "request.required.acks": ({"all", "-1"}, "lose messages when a broker fails"),
+    "enable.idempotence": ({"true"}, "reorder messages"),
+    "partitioner": ({"murmur2_random"}, "send one key to two partitions"),
+    "allow.auto.create.topics": ({"false"}, "hide a deleted topic"),
+    "enable.partition.eof": ({"false"}, "stop the consumer at the end of each partition"),
+    "group.id": (set(), "split the pipeline from its progress; the group is named by `name`"),
+}
+
+
+class Source(Struct, frozen=True):
+    dsn: str
+    emitters: tuple[str, ...] = ()  # roles that may call tieout.emit
+
+
+class Target(Struct, frozen=True):
+    dsn: str
+
+
+class Connect(Struct, frozen=True):
+    url: str
+    config: dict[str, Scalar] = field(default_factory=dict)
+
+
+class Topics(Struct, frozen=True):
+    partitions: typing.Annotated[int, Meta(ge=1, le=1024)] = 4
+    retention: str = "14d"
+
+    def __post_init__(self) -> None:
+        duration(self.retention)
+
+
+class DeadLetters(Struct, frozen=True):
+    attempts: typing.Annotated[int, Meta(ge=1, le=10)] = 3
+    flood: Positive = 100
+
+
+class Reconcile(Struct, frozen=True):
+    schedule: str = "0 2 * * *"  # cron, an interval, or "never"
+    timezone: str = "UTC"
+    full_every: str = "7d"
+    repair: bool = True
+    delete_unknown: bool = False
+    settle: str = "5s"
+    duty: typing.Annotated[float, Meta(gt=0, le=1)] = 0.5
+
+    def __post_init__(self) -> None:
+        duration(self.full_every)
+        duration(self.settle)
+        try:
+            ZoneInfo(self.timezone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f'{self.timezone!r} is not a time zone. Use a name such as "Europe/Riga"') from None
+        if self.is_cron:
+            try:
+                CronSim(self.schedule, datetime.now())
+            except CronSimError as error:
+                raise ValueError(f'{self.schedule!r} is not a cron line ({error}). Try "0 2 * * *"') from None
+        elif self.schedule != "never":
+            duration(self.schedule)
+
+    @property
+    def is_cron(self) -> bool:
+        return len(self.schedule.split()) > 2
+
+
+class Keep(Struct, frozen=True):
+    """How long rows that are accounted for stay."""
+
+    changelog: str = "3d"
+    outbox: str = "7d"
+    inbox: str = "30d"
+    archive_outbox: bool = False
+    messages: bool = False
+
+    def __post_init__(self) -> None:
+        duration(self.changelog)
+        if duration(self.inbox) < max(duration("7d"), duration(self.outbox)):
+            raise ValueError("inbox must be at least 7d, and no less than outbox, or an event could run twice")
+
+
+class Config(Struct, frozen=True):
+    name: str
+    owner: str | None = None
+    handlers: str | None = None
+    subscribe: tuple[str, ...] = ()
+    notify: tuple[str, ...] = ()
+    source: Source | None = None
+    target: Target | None = None
+    kafka: dict[str, Scalar] | None = None
+    connect: Connect | None = None
+    topics: Topics = Topics()
+    dead_letters: DeadLetters = DeadLetters()
+    reconcile: Reconcile = Reconcile()
+    keep: Keep = Keep()
+    tables: dict[str, Settings] = field(default_factory=dict)
+    folder: str = "."  # where the file is; not a key of it
+
+    @property
+    def slot(self) -> str:
+        """Names the slot, the publication and the triggers."""
+        return f"tieout_{self.name.replace('-', '_')}"
+
+    @property
+    def capture_schema(self) -> str:
+        return self.slot.replace("_", "_capture_", 1)
+
+    @property
+    def state_schema(self) -> str:
+        return self.slot.replace("_", "_state_", 1)
+
+    @property
+    def connector(self) -> str:
+        return f"tieout-{self.name}"
+
+    @property
+    def changes_topic(self) -> str:
+        return f"{self.name}.changes"
+
+    @property
+    def events_topic(self) -> str:
+        return f"{self.name}.events"
+
+    @property
+    def captures(self) -> bool:
+        """Whether this pipeline has triggers, an outbox and a connector of its own."""
+        return self.source is not None and self.kafka is not None
+
+    @property
+    def own_topics(self) -> list[str]:
+        return [self.changes_topic, self.events_topic] if self.captures else []
+
+    @property
+    def input_topics(self) -> list[str]:
+        return [*self.own_topics, *(f"{name}.events" for name in self.subscribe)]
+
+
+def load(path: Path) -> Config:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ConfigError(f"{path} is larger than 1 MB, the limit for a configuration. Is it the right file?")
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise ConfigError(f"There is no {path}. Write one with `tieout init`, or name it with --config.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read as TOML: {error}.") from None
+    try:
+        return parse(document, path.resolve().parent)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def parse(document: dict[str, Any], folder: Path) -> Config:
+    document = _expand(document, "")
+    if isinstance(document.get("kafka"), dict):
+        document["kafka"] = _flatten(document["kafka"])
+    if isinstance(connect := document.get("connect"), dict) and isinstance(connect.get("config"), dict):
+        connect["config"] = _flatten(connect["config"])
+    config: Config = _convert(document, Config, "")
+    _hide_secrets(config)
+    _check(config)
+    return msgspec.structs.replace(config, folder=str(folder))
+
+
+def _expand(value: Any, where: str) -> Any:
+    """Replace ${NAME} from the environment. Connect's own ${provider:...} has a colon, and passes through."""
+
+    def variable(found: re.Match[str]) -> str:
+        if not os.environ.get(found[1]):
+            local = ' For the local stack: eval "$(tieout stack env)"' if found[1].startswith("TIEOUT_") else ""
+            raise ConfigError(f"{where} reads ${{{found[1]}}}, which is not set. Export it.{local}")
+        return os.environ[found[1]]
+
+    if where.count(".") > 20:
+        raise ConfigError(f"{where} is nested more deeply than any setting.")
+    if isinstance(value, dict):
+        return {key: _expand(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, where) for item in value]
+    return re.sub(r"\$\{(\w+)\}", variable, value) if isinstance(value, str) else value
+
+
+def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads an unquoted bootstrap.servers as a nested table."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= {f"{key}.{k}": v for k, v in _flatten(value).items()} if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _convert(section: Any, model: type[Any], where: str) -> Any:
+    """Convert one section, inner ones first, so that an error can say exactly where it is."""
+    place = f"[{where}]" if where else "the top level"
+    if not isinstance(section, dict):
+        raise ConfigError(f"{where} must be a section: write {place} on a line of its own.")
+    fields = {known.name: known.type for known in msgspec.structs.fields(model) if known.name != "folder"}
+    values = dict(section)
+    for key, value in section.items():
+        inner = f"{where}.{key}".lstrip(".")
+        if key not in fields:
+            raise ConfigError(f"Unknown key {key!r} in {place}.{_suggestion(key, fields, model)}")
+        if fields[key] == dict[str, Settings] and isinstance(value, dict):
+            values[key] = {name: _convert(table, Settings, f"{inner}.{name}") for name, table in value.items()}
+        for option in (fields[key], *typing.get_args(fields[key])):
+            if isinstance(option, type(Struct)) and option is not Settings:
+                values[key] = _convert(value, option, inner)
+    try:
+        return msgspec.convert(values, model, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"In {place}: {str(error).replace('$.', '').replace('Object missing', 'Missing')}.") from None
+
+
+def _suggestion(key: str, fields: dict[str, Any], model: type[Any]) -> str:
+    if model is not Config and key in Config.__struct_fields__:
+        return " It belongs at the top of the file, above the first section."
+    dotted = ' For a table in a schema, quote its name: [tables."schema.table"].' if model is Settings else ""
+    return nearest(key, fields) or f" The keys here are {', '.join(fields)}.{dotted}"
+
+
+def is_secret(setting: str) -> bool:
+    return bool(_SECRET_SETTING.search(setting))
+
+
+def _hide_secrets(config: Config) -> None:
+    for name, value in {**(config.kafka or {}), **(config.connect.config if config.connect else {})}.items():
+        if is_secret(name) and not str(value).startswith("${"):
+            hide(str(value))
+    for url in config.notify:
+        hide(url)
+    if config.connect:
+        try:
+            parts = urlsplit(config.connect.url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ConfigError("connect.url must look like http://host:8083.")
+        hide(parts.password)
+        hide(unquote(parts.password or ""))
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
+        raise ConfigError(f"{name!r} cannot name a pipeline. Use up to 40 lower-case letters, digits, - and _.")
+    return name
+
+
+def _check(config: Config) -> None:
+    for name in (config.name, *config.subscribe):
+        check_name(name)
+    if config.name in config.subscribe:
+        raise ConfigError("A pipeline reads its own events already. Remove its name from subscribe.")
+    if config.source is None and not config.subscribe:
+        raise ConfigError('There is nothing to read. Add [source] with dsn = "...", or subscribe = ["..."].')
+    if config.tables and not (config.source and config.target):
+        raise ConfigError('[tables] needs both [source] and [target], each with dsn = "...".')
+    if config.target is None and (config.handlers or config.subscribe or config.kafka is None):
+        raise ConfigError('There is nowhere to write. Add [target] with dsn = "...".')
+    if config.kafka is None and (config.connect or config.subscribe or config.handlers):
+        raise ConfigError('Streaming needs Kafka. Add [kafka] with "bootstrap.servers" = "host:9092".')
+    if config.captures and config.connect is None:
+        raise ConfigError('Capture needs Kafka Connect. Add [connect] with url = "http://host:8083".')
+    if config.kafka is not None and "bootstrap.servers" not in config.kafka:
+        raise ConfigError('[kafka] lacks "bootstrap.servers" = "host:9092".')
+    for name, value in (config.kafka or {}).items():
+        allowed, harm = _KAFKA_GUARDS.get(name.removeprefix("topic."), (None, ""))
+        if allowed is not None and str(value).lower() not in allowed:
+            raise ConfigError(f'"{name}" = {value!r} in [kafka] could {harm}. Remove it.')

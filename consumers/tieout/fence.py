@@ -1,0 +1,94 @@
+"""A point in the source's history that the target is known to have passed."""
+
+import contextlib
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+
+from tieout.config import Config
+from tieout.errors import Outage, TieoutError
+from tieout.kafka import connector
+from tieout.pg.db import Database
+from tieout.store import progress, state
+
+CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
+_STALL_SECONDS = 120
+_CHECK_SECONDS = 3
+_CONSUMING = "consuming"
+
+
+class NotPassed(TieoutError):
+    """The fence was not passed, and more waiting is unlikely to help."""
+
+
+def announce_consumer(target: Database) -> None:
+    """For as long as this connection lasts, fences know that someone is there to pass them."""
+    target.run("select pg_advisory_lock_shared(hashtextextended($1, 0))", f"{target.schema} {_CONSUMING}")
+
+
+def consumers(target: Database) -> int:
+    return int(
+        target.value(
+            """select count(distinct pid) from pg_locks, hashtextextended($1, 0) as key
+               where locktype = 'advisory' and (classid::bigint << 32 | objid::bigint) = key and objsubid = 1
+                 and database = (select oid from pg_database where datname = current_database())""",
+            f"{target.schema} {_CONSUMING}",
+        )
+    )
+
+
+def request(source: Database) -> int:
+    return int(source.value("select @.fence()"))
+
+
+def wait(
+    config: Config,
+    target: Database,
+    number: int | None,
+    stop: threading.Event | None = None,
+    *,
+    subscriptions: bool = False,
+    expect_consumer: bool = False,
+) -> None:
+    """Return when the pipeline's own topics have passed fence `number`.
+
+    A subscriber cannot write markers, so with `subscriptions` this also waits for a heartbeat stamped after now.
+    `expect_consumer` is for a caller that runs one, which may be reconnecting.
+    """
+    stop = stop or threading.Event()
+    stamp = datetime.now(UTC) + CLOCK_ALLOWANCE
+    moved_at = checked_at = time.monotonic()
+    if not (expect_consumer or consumers(target)):
+        _diagnose(config, target, 0, expect_consumer)
+    pause, seen = 0.002, None
+    while True:
+        rows = progress.read(target)
+        behind = [row for row in rows if row.topic in config.own_topics and number and row.fence < number]
+        if subscriptions:
+            foreign = [row for row in rows if row.topic in config.input_topics and row.topic not in config.own_topics]
+            behind += [row for row in foreign if not row.fence_at or row.fence_at < stamp]
+        if rows and not behind:
+            return
+        now, position = time.monotonic(), [row.next_offset for row in behind]
+        if position != seen:
+            seen, moved_at = position, now
+        elif now - max(moved_at, checked_at) > _CHECK_SECONDS:
+            checked_at = now
+            _diagnose(config, target, now - moved_at, expect_consumer)
+        if stop.wait(pause):
+            raise NotPassed("It was stopped before the stream had caught up.")
+        pause = min(pause * 1.3, 0.1)
+
+
+def _diagnose(config: Config, target: Database, stalled: float, expect_consumer: bool) -> None:
+    state.require_running(target)
+    if not (expect_consumer or consumers(target)):
+        raise NotPassed("No consumer is running, so the stream cannot catch up. Start one with: tieout run")
+    if config.captures:
+        try:
+            with contextlib.suppress(Outage):  # Connect may be restarting
+                connector.require_alive(config)
+        except TieoutError as error:
+            raise NotPassed(str(error)) from None
+    if stalled > _STALL_SECONDS:
+        raise NotPassed(f"The stream has not moved for {_STALL_SECONDS} s. Find out why with: tieout doctor")

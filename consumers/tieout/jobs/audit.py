@@ -1,0 +1,111 @@
+"""Checks that what the source's outbox and changelog hold has reached the target, and delivers what has not.
+
+The stream can lose messages without a sound: a slot that was made again, offsets ahead of the log. This is what
+notices, and only rows that it has accounted for are ever pruned.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from uuid import UUID
+
+from msgspec import Struct, field
+
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
+from tieout.config import Config
+from tieout.decode.records import decode
+from tieout.messages import StoredRecord, table_stream
+from tieout.pg.db import Database
+from tieout.sources import logs
+from tieout.sources.logs import Snapshot
+from tieout.store import held, inbox, registry, state
+from tieout.store.registry import Replica
+
+_DELIVERY = 50  # messages a batch: each may be as large as Kafka allows
+_MOST_MISSING = 500_000  # listed at a time
+
+
+class Missing(Struct):
+    events: list[tuple[int, UUID]] = field(default_factory=list)  # seq and id
+    changes: list[tuple[int, int, str]] = field(default_factory=list)  # version, xid and table
+
+    def __len__(self) -> int:
+        return len(self.events) + len(self.changes)
+
+
+def find(config: Config, source: Database, target: Database, seen: Snapshot, *, whole_outbox: bool = False) -> Missing:
+    """What had committed at `seen` and is neither handled nor held. The caller has passed a fence since."""
+    since, missing = state.read(target).audited, Missing()
+    for page in logs.events(source, config, 0 if whole_outbox else since, seen):
+        lacking = inbox.lacks(target, [event_id for _, _, event_id in page])
+        missing.events += [(seq, event_id) for _, seq, event_id in page if event_id in lacking]
+        if len(missing.events) > _MOST_MISSING:
+            break
+    for changes in logs.changes(source, since, seen):
+        latest: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+        for xid, version, table, key in sorted(changes, key=lambda change: change[1]):
+            latest[table][key] = (version, xid)
+        replicas = registry.read(target)
+        for table in latest.keys() & replicas.keys():
+            missing.changes += _lost(target, replicas[table], latest[table])
+        if len(missing.changes) > _MOST_MISSING:
+            break
+    return missing
+
+
+def _lost(target: Database, replica: Replica, latest: dict[str, tuple[int, int]]) -> Iterator[tuple[int, int, str]]:
+    keyed = [(logs.row_key(replica.name, key), place) for key, place in latest.items() if place[0] > replica.floor]
+    rows = [(key, place) for key, place in keyed if key and len(key) == len(replica.key_types)]
+    versions = replica.ledger.versions(target, [key for key, _ in rows])
+    behind = [row for row, version in zip(rows, versions, strict=True) if version is None or version < row[1][0]]
+    behind += [(key, place) for key, place in keyed if key == ()]  # a TRUNCATE above the floor
+    if behind:
+        covered = held.covered(target, table_stream(replica.name), [key for key, _ in behind])
+        # A release or a TRUNCATE may have come between those two looks.
+        again = dict(
+            zip(
+                (key for key, _ in behind if key),
+                replica.ledger.versions(target, [key for key, _ in behind if key]),
+                strict=True,
+            )
+        )
+        floor = registry.read(target, removed=True)[replica.name].floor
+        for (key, (version, xid)), known in zip(behind, covered, strict=True):
+            if version > max(known, floor, again.get(key) or -1):
+                yield version, xid, replica.name
+
+
+def deliver(config: Config, source: Database, applier: Applier, missing: Missing) -> None:
+    """Apply missing messages from the source's own tables, in the order they were written."""
+
+    def apply(records: list[StoredRecord]) -> None:
+        for part in Batch(decode(records)).parts(lambda pointer: logs.oversize(source, pointer)):
+            applier.transact("heal", lambda tx: applier.write(tx, part))  # noqa: B023  (it is called at once)
+
+    changes = [(xid, version) for version, xid, _ in sorted(missing.changes)]
+    for start in range(0, len(changes), _DELIVERY):
+        apply(logs.change_records(source, config, changes[start : start + _DELIVERY]))
+    events = [event_id for _, event_id in sorted(missing.events)]
+    for start in range(0, len(events), _DELIVERY):
+        apply(logs.event_records(source, config, events[start : start + _DELIVERY]))
+
+
+def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:
+    target.run(
+        """update @.pipeline set missing = $1, audited_at = now(), fenced = $3,
+                                 audited = case when $1 = 0 then greatest(audited, $2) else audited end""",
+        len(missing),
+        seen.xmin,
+        seen.text,
+    )
+    logs.account(source, config, state.read(target).audited)
+
+
+def mend(config: Config, source: Database, applier: Applier, target: Database, seen: Snapshot) -> Iterator[Missing]:
+    """Deliver until nothing is missing, or nothing more can be done. Yields each lot that it has delivered."""
+    last = None
+    while (missing := find(config, source, target, seen, whole_outbox=True)) and missing != last:
+        deliver(config, source, applier, missing)
+        yield missing
+        last = missing
+    record(config, source, target, seen, missing)

@@ -1,0 +1,61 @@
+"""The first load. Its rows carry the lowest version, so it runs beside the stream, and it resumes where it stopped."""
+
+import logging
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
+from tieout.apply.transaction import Transaction
+from tieout.messages import table_stream
+from tieout.pg import catalog
+from tieout.pg.db import Database
+from tieout.sources import postgres
+from tieout.store import registry, state
+from tieout.store.registry import Replica
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 2
+
+
+def pending(target: Database) -> list[Replica]:
+    halted = {halt.stream for halt in state.halts(target)}
+    replicas = [] if state.PIPELINE in halted else registry.read(target).values()
+    return [r for r in replicas if r.captured and not r.loaded and table_stream(r.name) not in halted]
+
+
+def load(applier: Applier, source: Database, replica: Replica, stop: threading.Event) -> None:
+    """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
+    name, rows = replica.name, replica.loaded_rows
+    expected, _ = catalog.estimate(source, replica.spec.source)
+    began = reported = time.monotonic()
+
+    def write(batch: Batch) -> bool:
+        def work(tx: Transaction) -> None:
+            applier.write(tx, batch)
+            moved = "update @.tables set load_cursor = $2, loaded_rows = loaded_rows + $3 where id = $1"
+            tx.db.run(moved, replica.id, list(batch.changes[name][-1].key), len(batch.messages))
+
+        halts = applier.transact("stream", work).halts
+        return table_stream(name) not in halts and applier.replicas[name].revision == replica.revision
+
+    chunks = postgres.scan(source, replica.spec, replica.load_cursor, replica.born)
+    with closing(chunks), ThreadPoolExecutor(1, "load") as writer:
+        writing: Future[bool] | None = None
+        for chunk in chunks:
+            batch = Batch(chunk).prepare({name: replica})
+            if (writing and not writing.result()) or stop.is_set():
+                return
+            writing = writer.submit(write, batch)
+            rows += len(chunk)
+            if (now := time.monotonic()) - reported > _REPORT_SECONDS:
+                reported = now
+                log.info("Loading %s: %s of about %s rows", name, f"{rows:,}", f"{max(rows, expected):,}")
+        if writing and not writing.result():
+            return
+    with applier.db.transaction():
+        applier.db.run("update @.tables set loaded = true where id = $1", replica.id)
+    log.info("Loaded %s: %s rows, in %.1f s", name, f"{rows:,}", time.monotonic() - began)

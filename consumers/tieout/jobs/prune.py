@@ -1,0 +1,34 @@
+"""Deletes old rows from the outbox, the changelog and the inbox, in small batches."""
+
+import threading
+from collections.abc import Callable
+
+from tieout.config import Config
+from tieout.pg.db import Database
+from tieout.sources import logs
+from tieout.store import inbox
+from tieout.tables import duration
+
+_INBOX_BATCH = 5_000
+_PAUSE = 0.05
+
+
+def prune(config: Config, source: Database | None, target: Database | None, stop: threading.Event) -> None:
+    def drain(batch: Callable[[], int]) -> None:
+        while batch() and not stop.wait(_PAUSE):
+            pass
+
+    keep = config.keep
+    if source:
+        drain(lambda: logs.prune_changelog(source, config, duration(keep.changelog)))
+        drain(lambda: logs.prune_outbox(source, duration(keep.outbox), archive=keep.archive_outbox))
+    if target and (reached := target.value("select min(fence_at) from @.progress")):
+        # The horizon is in source time: behind the stream, and behind any event that the outbox could send again.
+        before = reached - duration(keep.inbox)
+        if source and (
+            oldest := source.value(
+                "select min(created_at) from (select * from tieout.outbox order by xid limit 1000) o"
+            )
+        ):
+            before = min(before, oldest)
+        drain(lambda: inbox.prune(target, before, _INBOX_BATCH))

@@ -1,0 +1,112 @@
+"""Notices what happens to the source and sends no message: a restore, a lost slot, a changed table."""
+
+import logging
+from collections.abc import Iterator
+
+import msgspec
+
+from tieout import fence
+from tieout.errors import ConfigError, Drift, Gap
+from tieout.jobs.inputs import HEAL
+from tieout.messages import table_stream
+from tieout.pg import catalog, mapping
+from tieout.pg.db import Database
+from tieout.sources import capture
+from tieout.sources.capture import Captured
+from tieout.store import progress, registry, state
+from tieout.store.registry import Replica
+from tieout.tables import Table
+
+log = logging.getLogger(__name__)
+
+
+def rewound(source: Database, target: Database, topics: list[str]) -> str | None:
+    """Why the source cannot have the history that the target has followed, if it cannot."""
+    known = state.read(target).source
+    rows = [row for row in progress.read(target) if row.topic in topics]  # read first: the source only moves ahead
+    health = capture.health(source)
+    if health is None:
+        return "The source has lost this pipeline's changelog and triggers."
+    if known and known != health.identity:
+        return "The source has been restored, promoted or replaced."
+    if any(row.version > health.version or row.fence > health.fence for row in rows):
+        return "The source has gone back in time, as after a restore, so new changes would lose to old ones."
+    return None
+
+
+def check_source(source: Database, target: Database, topics: list[str]) -> None:
+    """Raise Gap unless the stream can carry on from where it is."""
+    if reason := rewound(source, target, topics):
+        raise Gap(f"{reason} First check that source.dsn is right. {HEAL}")
+    if (health := capture.health(source)) and health.slot in (None, "lost"):
+        fate = "has been dropped" if health.slot is None else "was invalidated, having held too much WAL"
+        raise Gap(f"The replication slot {fate}, so changes are not being streamed. {HEAL}")
+
+
+def unseen_changes(source: Database, target: Database) -> Iterator[str]:
+    """What is wrong with the source's tables, or has changed in them since `check_tables` last ran. Writes nothing."""
+    known, halted = capture.captured(source), {halt.stream for halt in state.halts(target)}
+    for replica in registry.read(target).values():
+        name, triggers = replica.name, capture.triggers_of(replica.name, replica.spec.source, known)
+        if table_stream(name) in halted:
+            continue
+        if not (triggers and triggers.firing):
+            yield f"The triggers on {name} are disabled or gone, so its changes are missed. Restore them with: tieout setup"
+        elif triggers.storage != replica.storage and not replica.doubt and not fence.consumers(target):
+            yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
+
+
+def check_tables(source: Database, target: Database) -> None:
+    """Follow each change of columns that is safe to follow, and halt a table whose replica would go wrong."""
+    known = capture.captured(source)
+    for replica in registry.read(target).values():
+        stream = table_stream(replica.name)
+        if not replica.captured:
+            continue  # set-up is still at work on it
+        try:
+            table = _replan(source, target, replica, known)
+        except (Drift, ConfigError) as drift:
+            if not any(halt.stream == stream for halt in state.halts(target)):
+                log.error("Halted %s: %s", stream, drift)
+            state.halt(target, stream, str(drift))
+            continue
+        if table != replica.spec:
+            log_change(replica.spec, table)
+            with target.transaction():
+                registry.lock(target, [table.name], [table.name])
+                if (
+                    registry.read(target).get(table.name, replica).revision == replica.revision
+                ):  # or set-up got in first
+                    registry.save(target, table, replica)
+                    state.lift(target, stream)
+        triggers = capture.triggers_of(table.name, table.source, known)
+        note_storage(target, replica, triggers.storage if triggers else None)
+
+
+def _replan(source: Database, target: Database, replica: Replica, known: list[Captured]) -> Table:
+    old = replica.spec
+    relation = capture.locate(source, old.name, known)
+    if old.settings.exclude:  # its triggers send only the columns that set-up named
+        named = {*old.source.names, *old.settings.exclude}
+        columns = tuple(column for column in relation.shape.columns if column.name in named)
+        relation.shape = msgspec.structs.replace(relation.shape, columns=columns)
+    new = mapping.plan(old.name, old.settings, relation, catalog.require(target, str(old.target)))
+    if (new.source, new.target) == (old.source, old.target):
+        return old
+    return mapping.succeed(old, new, capture.next_version(source), accept_types=False)
+
+
+def log_change(old: Table, new: Table) -> None:
+    if added := [name for name in new.unmapped if name not in old.unmapped]:
+        log.warning(
+            "%s has the new column %s. The ledger keeps it; to add it to the replica: tieout setup --adopt %s",
+            *(new.name, ", ".join(added), new.name),
+        )
+
+
+def note_storage(target: Database, replica: Replica, storage: str | None) -> None:
+    if storage != replica.storage:
+        with target.transaction():
+            target.run("update @.tables set storage = $2 where id = $1", replica.id, storage)
+            if replica.captured:
+                registry.doubt(target, replica.name, "its columns, files, partitions or triggers changed in the source")

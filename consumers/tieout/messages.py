@@ -1,0 +1,157 @@
+"""What flows through a pipeline: records as Kafka holds them, and the messages decoded from them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Generic, Literal, Protocol, TypeVar
+from uuid import UUID
+
+import msgspec
+
+P = TypeVar("P")
+Headers = Sequence[tuple[str, Any]]
+Partition = tuple[str, int]
+
+NO_IMAGE = msgspec.Raw(b"null")
+_image = msgspec.json.Decoder(dict[str, str | None] | None)
+
+
+class Record(Protocol):
+    """Raw key, value, headers and position. Kafka's own message objects fit, so the hot path copies nothing."""
+
+    def key(self) -> bytes | None: ...
+    def value(self) -> bytes | None: ...
+    def headers(self) -> Headers | None: ...
+    def topic(self) -> str: ...
+    def partition(self) -> int: ...
+    def offset(self) -> int: ...
+
+
+class StoredRecord:
+    """A record that was read from a table and not from Kafka. `held_id` is its place among the held messages."""
+
+    def __init__(
+        self,
+        topic: str,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers | None = None,
+        partition: int = -1,
+        offset: int = -1,
+        held_id: int | None = None,
+    ) -> None:
+        self._topic, self._key, self._value, self._headers = topic, key, value, headers
+        self._partition, self._offset, self.held_id = partition, offset, held_id
+
+    def key(self) -> bytes | None:
+        return self._key
+
+    def value(self) -> bytes | None:
+        return self._value
+
+    def headers(self) -> Headers | None:
+        return self._headers
+
+    def topic(self) -> str:
+        return self._topic
+
+    def partition(self) -> int:
+        return self._partition
+
+    def offset(self) -> int:
+        return self._offset
+
+
+def position(topic: str, partition: int, offset: int) -> str:
+    return f"{topic}[{partition}]@{offset}" if offset >= 0 else "read from the source"
+
+
+class Event(msgspec.Struct, Generic[P]):
+    """A business fact from the outbox. `Event[Model]` as a handler's annotation gives a typed payload."""
+
+    event_id: UUID
+    aggregate: str
+    key: str
+    type: str
+    payload: P
+    at: datetime  # when the source wrote it, by the source's clock
+
+
+class RawEvent(msgspec.Struct, gc=False):
+    """An event whose payload is still bytes: only its handler says what type it has."""
+
+    event_id: UUID
+    aggregate: str
+    key: str
+    type: str
+    payload: bytes
+    at: datetime
+    traceparent: str | None
+    record: Any
+
+    @property
+    def stream(self) -> str:
+        return aggregate_stream(self.aggregate)
+
+    @property
+    def ordering_key(self) -> str:
+        return self.key
+
+
+class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "id", "raw": "image"}):
+    """This key now looks like this image, or is gone.
+
+    It has the shape of a message on the changes topic, so that one call decodes it. The other kinds of message on
+    that topic use the fields that they need.
+    """
+
+    v: Literal[1]
+    kind: Literal["change", "truncate", "oversize", "uncaptured", "marker"]
+    table: str = ""
+    key: tuple[str, ...] = ()  # PostgreSQL text literals
+    version: int = 0
+    event_id: UUID | None = None  # none for a row that was read from the table itself, by a load or a repair
+    raw: msgspec.Raw = NO_IMAGE
+    at: datetime | None = None
+    traceparent: str | None = None
+    fence: int = 0
+    record: Any = None
+
+    @property
+    def image(self) -> dict[str, str | None] | None:
+        """The row as PostgreSQL text literals by column, or None if it was deleted."""
+        return _image.decode(self.raw)
+
+    @property
+    def stream(self) -> str:
+        return table_stream(self.table)
+
+    @property
+    def ordering_key(self) -> str:
+        return key_text(self.key)
+
+
+class Unreadable(msgspec.Struct):
+    """A record that could not be decoded."""
+
+    record: Any
+    error: Exception
+    event_id: UUID | None = None
+    stream: str = "unreadable"
+    ordering_key: str = ""
+    traceparent: None = None
+
+
+Message = RawEvent | Change | Unreadable
+
+
+def table_stream(table: str) -> str:
+    return f"table {table}"
+
+
+def aggregate_stream(aggregate: str) -> str:
+    return f"aggregate {aggregate}"
+
+
+def key_text(key: Sequence[str]) -> str:
+    """A key as people type it: the value itself, or a JSON array for a key of several columns."""
+    return key[0] if len(key) == 1 else msgspec.json.encode(key).decode()

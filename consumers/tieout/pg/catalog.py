@@ -1,0 +1,121 @@
+"""What a database says about its tables."""
+
+import msgspec
+import psycopg
+
+from tieout.errors import ConfigError, nearest
+from tieout.pg.db import Database, quote
+from tieout.tables import Column, Shape
+
+_COLUMNS = """
+with recursive resolved (number, type, size) as (
+    select attnum, atttypid, atttypmod from pg_attribute where attrelid = $1 and attnum > 0 and not attisdropped
+    union all
+    select number, typbasetype, greatest(size, typtypmod) from resolved join pg_type on oid = type where typtype = 'd'
+)
+select a.attname::text as name, a.attnum as number, format_type(a.atttypid, a.atttypmod) as type,
+       format_type(r.type, r.size) as sized, format_type(r.type, -1) as base, t.typcategory::text as category,
+       t.typnamespace = 'pg_catalog'::regnamespace as builtin,
+       case when a.attcollation not in (0, 100) then a.attcollation::regcollation::text end as collation,
+       not a.attnotnull as nullable, a.atthasdef or a.attidentity <> '' as has_default,
+       a.attgenerated <> '' as generated, a.attidentity = 'a' as always_identity
+from resolved r
+join pg_type t on t.oid = r.type and t.typtype <> 'd'
+join pg_attribute a on a.attrelid = $1 and a.attnum = r.number
+where a.attgenerated <> 'v'
+order by a.attnum
+"""
+_UNIQUE_KEYS = """
+select array(select attname::text from unnest(indkey[:indnkeyatts - 1]) with ordinality as k (attnum, place)
+             join pg_attribute a on a.attrelid = indrelid and a.attnum = k.attnum order by place) as columns,
+       indisprimary as primary, indimmediate as immediate
+from pg_index
+where indrelid = $1 and indisunique and indisvalid and indpred is null and indexprs is null
+order by indisprimary desc, indnkeyatts, indexrelid
+"""
+_TABLES = """
+select case when n.nspname = 'public' then '' else n.nspname || '.' end || c.relname
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where c.relkind in ('r', 'p') and not c.relispartition and c.relpersistence <> 't'
+  and n.nspname !~ '^(pg_|information_schema$|tieout$|tieout_(capture|state)_)'
+order by 1
+"""
+
+
+class UniqueKey(msgspec.Struct):
+    columns: tuple[str, ...]
+    primary: bool
+    immediate: bool
+
+
+class Relation(msgspec.Struct):
+    oid: int
+    shape: Shape
+    unique_keys: list[UniqueKey]
+    inherited: bool
+    hidden_by_policy: bool
+
+
+def split(name: str) -> tuple[str, str]:
+    """Schema and table of a name in tieout.toml. Names are exact, and the default schema is public."""
+    schema, dot, table = name.partition(".")
+    return (schema, table) if dot else ("public", name)
+
+
+def qualified(shape: Shape) -> str:
+    return quote(shape.schema, shape.name)
+
+
+def table_names(db: Database) -> list[str]:
+    return db.column(_TABLES)
+
+
+def find(db: Database, name: str) -> Relation | None:
+    schema, table = split(name)
+    with db.transaction():
+        db.run("set local search_path = pg_catalog")  # so that every other type is printed with its schema
+        found = db.rows(
+            """select c.oid, c.relkind = 'r' and exists (select from pg_inherits where inhparent = c.oid),
+                      row_security_active(c.oid),
+                      exists (select from pg_constraint where contype = 'f' and c.oid in (conrelid, confrelid))
+               from pg_class c join pg_namespace n on n.oid = c.relnamespace
+               where n.nspname = $1 and c.relname = $2 and c.relkind in ('r', 'p')""",
+            schema,
+            table,
+        )
+        relation = None
+        if found:
+            oid, inherited, hidden, linked = found[0]
+            shape = Shape(schema, table, tuple(db.structs(Column, _COLUMNS, oid)), linked)
+            relation = Relation(oid, shape, db.structs(UniqueKey, _UNIQUE_KEYS, oid), inherited, hidden)
+        raise psycopg.Rollback  # inside a caller's transaction, this is what puts the search path back
+    return relation
+
+
+def require(db: Database, name: str) -> Relation:
+    if relation := find(db, name):
+        return relation
+    remedy = nearest(name, table_names(db)) or " Check its name and schema in tieout.toml."
+    raise ConfigError(f"The {db.side} has no table {name!r}.{remedy}")
+
+
+def may(db: Database, shape: Shape, privilege: str) -> bool:
+    """Whether we hold a privilege on the table, or on each of the columns in `shape`."""
+    if not db.value("select has_schema_privilege($1, 'usage')", shape.schema):
+        return False
+    if privilege in ("delete", "trigger"):
+        return bool(db.value("select has_table_privilege($1, $2)", qualified(shape), privilege))
+    each = "select bool_and(has_column_privilege($1, name, $2)) from unnest($3::text[]) as name"
+    return bool(db.value(each, qualified(shape), privilege, shape.names))
+
+
+def estimate(db: Database, shape: Shape) -> tuple[int, int]:
+    """Rows and bytes, from the planner's statistics, partitions included."""
+    rows, size = db.rows(
+        """select coalesce(sum(case when reltuples > 0 then reltuples else pg_relation_size(oid) / 150 end), 0)::bigint,
+                  coalesce(sum(pg_total_relation_size(oid)), 0)::bigint
+           from pg_class
+           where relkind = 'r' and (oid = $1::regclass or oid in (select relid from pg_partition_tree($1::regclass)))""",
+        qualified(shape),
+    )[0]
+    return rows, size

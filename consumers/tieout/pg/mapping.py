@@ -1,0 +1,168 @@
+"""Works out how a source table maps to its replica, and refuses a mapping that could not be kept right."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from tieout.errors import ConfigError, Drift, nearest
+from tieout.pg.catalog import Relation
+from tieout.tables import Settings, Shape, Table
+
+
+def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape, tuple[str, ...]]:
+    """The columns that may leave the source, and the key."""
+    _require_columns(name, "key", settings.key, source.shape.names)
+    _require_columns(name, "exclude", settings.exclude, source.shape.names)
+    if source.inherited:
+        raise ConfigError(
+            f"Other tables inherit from {name}, and its triggers would miss their rows. List them instead."
+        )
+    if source.hidden_by_policy:
+        raise ConfigError(
+            f"Row-level security hides rows of {name} from the role in source.dsn, so the copy would lack them. "
+            "Use the table's owner, or a role with BYPASSRLS."
+        )
+    key = _key(name, settings, source)
+    if excluded := set(key) & set(settings.exclude):
+        raise ConfigError(
+            f"[tables.{name}] excludes {excluded.pop()}, which is part of its key. Take it out of exclude."
+        )
+    kept = tuple(column for column in source.shape.columns if column.name not in settings.exclude)
+    return msgspec.structs.replace(source.shape, columns=kept, has_foreign_keys=False), key
+
+
+def _key(name: str, settings: Settings, source: Relation) -> tuple[str, ...]:
+    if settings.key:
+        keys = [key for key in source.unique_keys if set(key.columns) <= set(settings.key)]
+        if not keys:
+            raise ConfigError(
+                f"Nothing makes ({', '.join(settings.key)}) unique in {name}. Choose a key with a unique index."
+            )
+    else:
+        keys = [key for key in source.unique_keys if key.primary]
+        if not keys:
+            other = next((list(key.columns) for key in source.unique_keys), None)
+            remedy = (
+                f"Set key = {msgspec.json.encode(other).decode()}" if other else "Add one, or a unique index and `key`"
+            )
+            raise ConfigError(
+                f"{name} has no primary key, so its rows cannot be told apart. {remedy} in [tables.{name}]."
+            )
+    if not any(key.immediate for key in keys):
+        raise ConfigError(
+            f"The key of {name} is DEFERRABLE, so two rows can share it for a moment and one would be lost. "
+            "Make it NOT DEFERRABLE, or choose another with `key`."
+        )
+    key = settings.key or keys[0].columns
+    if nullable := [column for column in key if source.shape.column(column).nullable]:
+        raise ConfigError(f"{nullable[0]} in the key of {name} may be NULL. Make it NOT NULL, or choose another key.")
+    return key
+
+
+def wanted(settings: Settings, source: Shape) -> dict[str, str]:
+    """Every source column under its own name, unless `columns` gives it another, and what `columns` adds."""
+    return {name: name for name in source.names if name not in settings.columns.values()} | settings.columns
+
+
+def plan(name: str, settings: Settings, source: Relation, target: Relation) -> Table:
+    return onto(name, settings, *source_side(name, settings, source), target)
+
+
+def onto(name: str, settings: Settings, shape: Shape, key: tuple[str, ...], target: Relation) -> Table:
+    _require_columns(name, "columns", settings.columns, target.shape.names)
+    if excluded := set(settings.columns.values()) & set(settings.exclude):
+        raise ConfigError(f"[tables.{name}] both maps and excludes {excluded.pop()}. Choose one.")
+    writable = [column.name for column in target.shape.columns if not column.generated]
+    offered = {column: column for column in shape.names} | settings.columns
+    mapping = {column: offered[column] for column in writable if column in offered and column != settings.mark_deleted}
+    table = Table(name, settings, shape, target.shape, key, _target_key(name, key, mapping, target), mapping)
+    for column in target.shape.columns:
+        if not (
+            column.name in mapping or column.nullable or column.has_default or column.name == settings.mark_deleted
+        ):
+            raise ConfigError(
+                f"{target.shape}.{column.name} is NOT NULL, and nothing in {name} fills it. "
+                "Map it in `columns`, or give it a default."
+            )
+    if settings.mark_deleted:
+        _require_columns(name, "mark_deleted", [settings.mark_deleted], writable)
+        if target.shape.column(settings.mark_deleted).category not in "BD":
+            raise ConfigError(
+                f"{target.shape}.{settings.mark_deleted} must be a boolean or a timestamp to mark deletes."
+            )
+    check_declarations(table)
+    return table
+
+
+def _target_key(name: str, key: tuple[str, ...], mapping: dict[str, str], target: Relation) -> tuple[str, ...]:
+    for unique in target.unique_keys:
+        by_source = {mapping.get(column): column for column in unique.columns}
+        if set(by_source) == set(key):
+            return tuple(by_source[column] for column in key)
+    raise ConfigError(
+        f"{target.shape} has no unique index on the key of {name}, ({', '.join(key)}). "
+        "Create one, or map the key's columns in `columns`."
+    )
+
+
+def check_declarations(table: Table) -> None:
+    _require_columns(table.name, "enums", table.settings.enums, table.source.names)
+    buckets = table.settings.reconcile
+    named = [*buckets.by, *buckets.sum, *([buckets.date] if buckets.date else [])]
+    _require_columns(table.name, "reconcile", named, table.mapping)
+    for name in buckets.sum:
+        if table.target.column(name).category != "N":
+            raise ConfigError(f"reconcile.sum of {table.name} names {name}, which is not a number. Remove it.")
+    if buckets.lookback and not lookback_column(table):
+        raise ConfigError(f'reconcile.lookback of {table.name} needs a date column. Name one with date = "...".')
+
+
+def lookback_column(table: Table) -> str | None:
+    buckets = table.settings.reconcile
+    candidates = [buckets.date] if buckets.date else buckets.by
+    return next((name for name in candidates if table.target.column(name).base.startswith(("date", "timestamp"))), None)
+
+
+def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Table:
+    """Carry what `old` knew into `new`. Raises Drift if a column of the replica would go stale or lose precision.
+
+    `version` is the newest version that the source has handed out.
+    """
+    now = {column.number: column for column in new.source.columns}
+    renamed = {
+        column.name: now[column.number].name
+        for column in old.source.columns
+        if column.number in now
+        and column.name not in new.source.names
+        and now[column.number].name not in old.source.names
+    }
+    for name, origin in old.mapping.items():
+        if name not in new.target.names or not old.is_plain(name) or origin in new.settings.exclude:
+            continue
+        if origin not in new.source.names and new.mapping.get(name, origin) == origin:
+            became = f"renamed to {renamed[origin]}" if origin in renamed else "dropped"
+            raise Drift(
+                f"The column {origin} of {new.name} was {became} in the source. Do the same to {new.target}.{name}, "
+                "or map it in `columns` and run: tieout setup"
+            )
+        if not accept_types and origin in new.source.names:
+            was, is_now = old.source.column(origin).sized, new.source.column(origin).sized
+            if is_now not in (was, new.target.column(name).sized):
+                raise Drift(
+                    f"The column {origin} of {new.name} changed from {was} to {is_now} in the source. "
+                    f"Do the same to {new.target}.{name}, or keep its type and run: tieout setup"
+                )
+    former = {was: renamed.get(present, present) for was, present in old.former_names.items()} | renamed
+    former = {was: present for was, present in former.items() if was not in new.source.names}
+    reshaped = old.mapping != new.mapping or old.source.names != new.source.names
+    return msgspec.structs.replace(new, former_names=former, shaped_at=version if reshaped else old.shaped_at)
+
+
+def _require_columns(table: str, setting: str, names: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            remedy = nearest(name, known) or f" Choose from: {', '.join(known)}."
+            raise ConfigError(
+                f"`{setting}` of [tables.{table}] names {name!r}, which is not one of its columns.{remedy}"
+            )

@@ -1,0 +1,21 @@
+"""Runs SQL files as psql would, and refuses a database that a newer tieout has written."""
+
+import re
+from importlib import resources
+
+from tieout.errors import ConfigError
+from tieout.pg.db import literal, quote
+
+
+def render(package: str, file: str, **variables: str) -> str:
+    """The file with psql's :"name" and :'name' filled in, and without its backslash commands."""
+    script = re.sub(r"^\\.*\n", "", resources.files(package).joinpath(file).read_text(encoding="utf-8"), flags=re.M)
+    variable = rf""":(["'])({"|".join(variables)})\1"""
+    return re.sub(variable, lambda found: (quote if found[1] == '"' else literal)(variables[found[2]]), script)
+
+
+def check_version(side: str, found: int | None, known: int) -> None:
+    if found is not None and found > known:
+        raise ConfigError(
+            f"Our tables in the {side} have format {found}, and this tieout knows {known}. Upgrade tieout to use them."
+        )

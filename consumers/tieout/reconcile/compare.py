@@ -1,0 +1,203 @@
+"""Finds the keys that may differ: first by buckets, then row by row within the buckets that differ.
+
+Both sides are read at once, a page at a time, into temporary tables in the target. Nothing grows in this process.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from tieout.errors import TieoutError
+from tieout.pg.arrays import array
+from tieout.pg.db import Database
+from tieout.reconcile.sides import Seen, Side
+from tieout.store.verdicts import Bucket
+from tieout.tables import Buckets
+
+log = logging.getLogger(__name__)
+
+_ROWS_PER_BUCKET = 500
+_MOST_BUCKETS = 1 << 14
+_MOST_NAMED_BUCKETS = 50_000  # with more than this differing, every row is listed
+_SPOOL_BYTES = 4_000_000
+_PAGE_KEYS = 5000
+_REPORT_SECONDS = 5
+
+
+class Stopped(TieoutError):
+    pass
+
+
+class Candidate(NamedTuple):
+    number: int
+    key: tuple[str, ...]
+    source: Seen | None
+    target: Seen | None
+
+
+class Pace:
+    """Reports progress, stops on request, and rests so that the databases work only `duty` of the time."""
+
+    def __init__(self, table: str, duty: float, stop: threading.Event) -> None:
+        self.stop = stop
+        self._table, self._duty = table, duty
+        self._reported = time.monotonic()
+
+    def step(self, began: float, progress: str) -> None:
+        if self.stop.wait((time.monotonic() - began) * (1 / self._duty - 1)):
+            raise Stopped("The reconciliation was stopped.")
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            log.info("Reconciling %s: %s", self._table, progress)
+
+
+class Comparison:
+    def __init__(self, work: Database, sides: tuple[Side, Side], settings: Buckets, rows: int, pace: Pace) -> None:
+        self._work, self._sides, self._settings, self._pace = work, sides, settings, pace
+        self._mask = min(_MOST_BUCKETS, 1 << max(4, (rows // _ROWS_PER_BUCKET).bit_length())) - 1
+        self._pages: dict[Side, list[str]] = {}
+        self._spooling = threading.Lock()
+        self.source_rows = self.target_rows = self.candidates = self.absent_in_source = 0
+
+    def run(self) -> None:
+        work = self._work
+        sums = range(len(self._settings.sum))
+        work.run("discard temp")
+        work.run(
+            f"create temp table buckets (source bool, id bigint, label text[], rows bigint, hash numeric{''.join(f', s{n} numeric' for n in sums)})"
+        )
+        work.run("create temp table listed (source bool, key text, bucket bigint, hash bigint, tx text)")
+        self._read_both("buckets", self._bucket_query)
+
+        def both(column: str) -> str:
+            return f"array[coalesce(sum({column}) filter (where source), 0), coalesce(sum({column}) filter (where not source), 0)]"
+
+        work.run(
+            f"""create temp table differing as
+                select id, min(label) as label, {both("rows")} as rows, false as confirmed,
+                       array[{", ".join(both(f"s{n}") for n in sums)}]::text[] as sums
+                from buckets group by id
+                having sum(case when source then rows else -rows end) <> 0 or sum(case when source then hash else -hash end) <> 0"""
+        )
+        self.source_rows, self.target_rows = map(int, work.value(f"select {both('rows')} from buckets"))
+        if ids := work.column(f"select id from differing limit {_MOST_NAMED_BUCKETS + 1}"):
+            work.run("create index on differing (id)")
+            self._read_both("listed", lambda side, page: self._row_query(side, page, ids))
+        self.candidates = work.run(
+            """create temp table candidates as
+               select row_number() over () as number, key::text[], array_agg(bucket) as buckets,
+                      max(hash) filter (where source) as source_hash, max(tx) filter (where source) as source_tx,
+                      max(hash) filter (where not source) as target_hash, max(tx) filter (where not source) as target_tx
+               from listed group by listed.key
+               having max(hash) filter (where source) is distinct from max(hash) filter (where not source)"""
+        ).rowcount
+        work.run("drop table listed, buckets; create index on candidates (number)")
+        self.absent_in_source = work.value("select count(*) from candidates where source_hash is null")
+
+    def _bucket(self, side: Side) -> str:
+        if self._settings.by:
+            return side.hash_of(self._settings.by)
+        return f"({side.hash_of(side.key_columns)} & {self._mask})"
+
+    def _bucket_query(self, side: Side, page: str) -> str:
+        by = [side.values[name].sql for name in self._settings.by]
+        label = f"array[{', '.join(f'{value}::text' for value in by)}]::text[]"
+        sums = "".join(f", sum({side.values[name].sql}::numeric)" for name in self._settings.sum)
+        return f"""select {side is self._sides[0]}, {self._bucket(side)}, {label}, count(*), sum({side.fingerprint}){sums}
+                   from {side.relation} where {page} group by {", ".join(["2", *by])}"""
+
+    def _row_query(self, side: Side, page: str, ids: list[int]) -> str:
+        wanted = f"{self._bucket(side)} = any ('{array(ids)}'::bigint[])" if len(ids) <= _MOST_NAMED_BUCKETS else "true"
+        return f"""select {side is self._sides[0]}, array[{", ".join(side.key_literals)}], {self._bucket(side)},
+                          {side.fingerprint}, xmin
+                   from {side.relation} where {page} and {wanted}"""
+
+    def _read_both(self, into: str, query: Callable[[Side, str], str]) -> None:
+        def read(side: Side) -> None:
+            known, pages = self._pages.get(side), []
+            for page in known or side.pages():
+                began = time.monotonic()
+                self._pipe(side.db, query(side, page), into)
+                pages.append(page)
+                self._pace.step(began, f"{'listing' if known else 'summing'} the {side.db.side}, page {len(pages)}")
+            self._pages[side] = pages
+
+        with ThreadPoolExecutor(2, "compare") as pool:
+            try:
+                list(pool.map(read, self._sides))
+            except KeyboardInterrupt:
+                self._pace.stop.set()
+                raise
+
+    def _pipe(self, db: Database, query: str, into: str) -> None:
+        spool = bytearray()
+
+        def flush() -> None:
+            with self._spooling, self._work.conn.cursor().copy(f"copy {into} from stdin".encode()) as copy:
+                copy.write(spool)
+            spool.clear()
+
+        with db.conn.cursor().copy(db.text(f"copy ({query}) to stdout")) as rows:
+            for row in rows:
+                spool += row
+                if len(spool) > _SPOOL_BYTES:
+                    flush()
+        flush()
+
+    def pages(self) -> Iterator[list[Candidate]]:
+        """The candidates that there are now. Those that `look_again` adds come with the next call."""
+        first, last = self._work.rows("select coalesce(min(number), 1), coalesce(max(number), 0) from candidates")[0]
+        for start in range(first, last + 1, _PAGE_KEYS):
+            began = time.monotonic()
+            rows = self._work.rows(
+                """select number, key, source_hash, source_tx, target_hash, target_tx from candidates
+                   where number between $1 and $2 order by number""",
+                start,
+                min(start + _PAGE_KEYS - 1, last),
+            )
+            if rows:
+                yield [Candidate(number, tuple(key), _seen(*seen[:2]), _seen(*seen[2:])) for number, key, *seen in rows]
+                self._pace.step(began, f"confirming key {start:,} of {last:,}")
+        self._work.run("delete from candidates where number <= $1", last)
+
+    def look_again(self, candidates: Sequence[Candidate]) -> None:
+        """Queue these once more, as they were last seen."""
+        columns = [(c.number, *(c.source or (None, None)), *(c.target or (None, None))) for c in candidates]
+        self._work.run(
+            """insert into candidates
+               select number + $6, key, buckets, a, b, c, d from candidates
+               join unnest($1::bigint[], $2::bigint[], $3::text[], $4::bigint[], $5::text[]) as seen (number, a, b, c, d)
+               using (number)""",
+            *map(array, zip(*columns, strict=True)),
+            self.candidates,
+        )
+
+    def confirm(self, candidates: Sequence[Candidate]) -> None:
+        self._work.run(
+            """update differing set confirmed = true where not confirmed
+               and id = any (array(select distinct unnest(buckets) from candidates where number = any ($1::bigint[])))""",
+            array([candidate.number for candidate in candidates]),
+        )
+
+    def confirmed_buckets(self, limit: int) -> tuple[int, list[Bucket]]:
+        """Only these are reported: under live writes, others differ just because they were read at two moments."""
+        rows = self._work.rows(
+            "select id, label, rows, sums, count(*) over () from differing where confirmed order by label desc, id limit $1",
+            limit,
+        )
+        buckets = [
+            Bucket(
+                label or [f"#{id}"],
+                (int(counts[0]), int(counts[1])),
+                dict(zip(self._settings.sum, map(tuple, sums), strict=True)),
+            )
+            for id, label, counts, sums, _ in rows
+        ]
+        return (rows[0][-1] if rows else 0), buckets
+
+
+def _seen(hash: int | None, xmin: str) -> Seen | None:
+    return None if hash is None else Seen(hash, xmin)

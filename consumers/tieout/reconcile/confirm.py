@@ -1,0 +1,134 @@
+"""Tells a key that has diverged from one that the stream has yet to catch up with."""
+
+import threading
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from tieout import fence
+from tieout.config import Config
+from tieout.messages import table_stream
+from tieout.reconcile.compare import Candidate, Comparison, Stopped
+from tieout.reconcile.sides import Seen, Side
+from tieout.sources import logs
+from tieout.store import held, registry, state
+from tieout.store.registry import Replica
+from tieout.store.verdicts import Kind
+from tieout.tables import duration
+
+_ROUNDS = 3
+
+
+class Diverged(Struct):
+    candidate: Candidate
+    version: int | None  # the ledger's, read before the source was
+    stamp: int  # the highest version of the key that the source's row is known to cover
+
+    @property
+    def kind(self) -> Kind:
+        return "extra" if self.candidate.source is None else "missing" if self.candidate.target is None else "changed"
+
+
+def _differ(source: Seen | None, target: Seen | None) -> bool:
+    return (source and source.hash) != (target and target.hash)
+
+
+class Confirmer:
+    def __init__(self, config: Config, replica: Replica, sides: tuple[Side, Side], stop: threading.Event) -> None:
+        self.config = config
+        self.replica = replica
+        self.source, self.target = sides
+        self.stop = stop
+        self.unconfirmed = 0
+        self.overtaken = 0  # keys that the stream rewrote meanwhile, from a newer image of the whole row
+        self.obstacle: str | None = None
+        self._stalled = False
+
+    def diverged(self, comparison: Comparison) -> Iterator[list[Diverged]]:
+        if self.config.captures:
+            yield from map(self._behind_fence, comparison.pages())
+        elif comparison.candidates:
+            yield from self._after_settling(comparison)
+
+    def _look_at_target(self, keys: list[tuple[str, ...]]) -> list[tuple[Seen | None, int | None]]:
+        with self.target.db.snapshot():
+            return list(zip(self.target.look(keys), self.replica.ledger.versions(self.target.db, keys), strict=True))
+
+    def _behind_fence(self, page: list[Candidate]) -> list[Diverged]:
+        """Read the target, then the source, then let the stream catch up, and read the target again.
+
+        Whatever the source's row owed to a change that the ledger lacked has arrived by then, and moved the ledger.
+        So a key whose ledger entry and row stood still, and which differed, has diverged.
+        """
+        source, target, name = self.source.db, self.target.db, self.replica.name
+        audited, floor = state.read(target).audited, registry.require(target, name).floor
+        keys = [candidate.key for candidate in page]
+        before = self._look_at_target(keys)
+        with source.snapshot():
+            found = [
+                Diverged(candidate._replace(source=seen, target=copy), version, max(version or 0, floor))
+                for candidate, seen, (copy, version) in zip(page, self.source.look(keys), before, strict=True)
+                if _differ(seen, copy)
+            ]
+            if not found:
+                return []
+            keys = [one.candidate.key for one in found]
+            logged, truncated = logs.newest_versions(source, name, audited, keys)
+        # With nothing on its way to a key, there is nothing to wait for, and no consumer need be running.
+        on_its_way = [
+            self.replica.ledger.loose or max(version, truncated) > one.stamp
+            for one, version in zip(found, logged, strict=True)
+        ]
+        caught_up = not any(on_its_way) or self._pass_fence()
+        parked = held.covered(target, table_stream(name), keys)
+        confirmed = []
+        for one, now, waits, version, kept in zip(
+            found, self._look_at_target(keys), on_its_way, logged, parked, strict=True
+        ):
+            if now[1] != one.version or (now[0] != one.candidate.target and waits):
+                self.overtaken += 1
+            elif now[0] != one.candidate.target:
+                self.unconfirmed += 1
+                self.obstacle = self.obstacle or "Something other than the stream is writing to the replica."
+            elif waits and not caught_up:
+                self.unconfirmed += 1
+            else:
+                one.stamp = max(one.stamp, version, truncated, kept)
+                confirmed.append(one)
+        return confirmed
+
+    def _pass_fence(self) -> bool:
+        if self._stalled:
+            return False
+        try:
+            fence.wait(self.config, self.target.db, fence.request(self.source.db), self.stop)
+        except fence.NotPassed as error:
+            if self.stop.is_set():
+                raise Stopped("The reconciliation was stopped.") from None
+            self.obstacle, self._stalled = str(error), True
+        return not self._stalled
+
+    def _after_settling(self, comparison: Comparison) -> Iterator[list[Diverged]]:
+        """With no fence, a key has diverged if both of its rows stood still for the settling time, and differ."""
+        settle = duration(self.config.reconcile.settle).total_seconds()
+        for _ in range(_ROUNDS):
+            if self.stop.wait(settle):
+                raise Stopped("The reconciliation was stopped.")
+            self.unconfirmed = 0
+            for page in comparison.pages():
+                keys = [candidate.key for candidate in page]
+                copies = self._look_at_target(keys)
+                still, moving = [], []
+                for was, seen, (copy, version) in zip(page, self.source.look(keys), copies, strict=True):
+                    now = was._replace(source=seen, target=copy)
+                    if _differ(seen, copy) and now == was:
+                        still.append(Diverged(now, version, version or 0))
+                    elif _differ(seen, copy):
+                        moving.append(now)
+                if moving:
+                    comparison.look_again(moving)
+                    self.unconfirmed += len(moving)
+                yield still
+            if not self.unconfirmed:
+                return
+        self.obstacle = "They kept changing, and were never seen to agree. Try again when the table is quieter."

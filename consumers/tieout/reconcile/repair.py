@@ -1,0 +1,118 @@
+"""Repairs diverged rows through the one write path, and records each as it was."""
+
+from contextlib import closing
+
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
+from tieout.apply.transaction import Transaction
+from tieout.messages import Change
+from tieout.pg.arrays import array
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database, literal, quote
+from tieout.reconcile.confirm import Diverged
+from tieout.reconcile.sides import Side, key_casts
+from tieout.sources import postgres
+from tieout.store.held import Hold
+from tieout.store.ledger import REPAIRED
+from tieout.store.registry import Replica
+
+
+class Repairer:
+    def __init__(self, applier: Applier, replica: Replica, sides: tuple[Side, Side], run: int) -> None:
+        self._applier, self._replica, self._run = applier, replica, run
+        self._source, self._target = sides
+        self.repaired = 0
+        self.overtaken = 0  # keys that changed again first, and were left to the stream
+        self.failure: Hold | None = None
+
+    def repair(self, diverged: list[Diverged]) -> None:
+        name = self._replica.name
+        gone = [
+            (one, Change(1, "change", name, one.candidate.key, one.stamp, REPAIRED))
+            for one in diverged
+            if one.kind == "extra"
+        ]
+        self._write(gone)
+        present = [one for one in diverged if one.kind != "extra"]
+        # Only a row that is still the one compared may take the stamp that was read with it.
+        wanted = [(one.candidate.key, one.candidate.source.xmin) for one in present if one.candidate.source]
+        self.overtaken += len(present)
+        with closing(postgres.fetch(self._source.db, self._replica.spec, wanted)) as chunks:
+            for chunk in chunks:
+                self.overtaken -= len(chunk)
+                pairs = [(present[change.version], change) for change in chunk]
+                for one, change in pairs:
+                    change.version, change.event_id = one.stamp, REPAIRED
+                self._write(pairs)
+
+    def _write(self, pairs: list[tuple[Diverged, Change]]) -> None:
+        if not pairs:
+            return
+        name = self._replica.name
+        still: list[tuple[Diverged, Change]] = []
+
+        def work(tx: Transaction) -> None:
+            self._applier.lock(tx, [name], [name])
+            keys = [change.key for _, change in pairs]
+            now = zip(
+                self._target.look(keys, tx.db, "for update"), self._replica.ledger.versions(tx.db, keys), strict=True
+            )
+            unmoved = {
+                change.key: (one, change)
+                for (one, change), seen in zip(pairs, now, strict=True)
+                if seen == (one.candidate.target, one.version) and one.stamp >= tx.floors[name]
+            }
+            still[:] = unmoved.values()
+            if still:
+                ids = self._record(tx.db, still)
+                self._applier.write(tx, Batch([change for _, change in still]))
+                self._seal(tx, dict(zip((change.key for _, change in still), ids, strict=True)))
+
+        holds = self._applier.transact("repair", work).holds
+        self.overtaken += len(pairs) - len(still)
+        self.repaired += len(still) - len(holds)
+        self.failure = self.failure or next(iter(holds), None)
+
+    def _record(self, db: Database, pairs: list[tuple[Diverged, Change]]) -> list[int]:
+        """Keep the rows and their ledger entries as they are, and return the records' ids."""
+        table, ledger, width = self._replica.spec, self._replica.ledger, len(self._replica.key_types)
+        names = [column.name for column in table.target.columns if not column.generated]
+        literals = ", ".join(
+            f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names
+        )
+        before = row_of(self._replica, f"json_object(array[{', '.join(map(literal, names))}], array[{literals}])")
+        key = ", ".join(f"unnest(${number}::text[])" for number in range(1, width + 1))
+        return db.column(
+            f"""insert into @.repairs
+                    (run, table_name, key, kind, version, row_before, version_before, event_id_before, image_before)
+                select ${width + 1}, ${width + 2}, key, kind, stamp, {before}, l.version, l.event_id, l.image
+                from (select array[{key}] as key, unnest(${width + 3}::text[]) as kind,
+                             unnest(${width + 4}::bigint[]) as stamp) as r
+                left join lateral ({entry_of(self._replica)}) as l on true
+                returning id""",
+            *ledger.key_arrays([change.key for _, change in pairs]),
+            *(self._run, table.name, array([one.kind for one, _ in pairs]), array([one.stamp for one, _ in pairs])),
+        )
+
+    def _seal(self, tx: Transaction, ids: dict[tuple[str, ...], int]) -> None:
+        failed = [ids.pop(hold.message.key) for hold in tx.holds if isinstance(hold.message, Change)]
+        tx.db.run("delete from @.repairs where id = any ($1::bigint[])", array(failed))
+        seal = f"update @.repairs r set row_after = {digest_of(self._replica)} where id = any ($1::bigint[])"
+        tx.db.run(seal, array(list(ids.values())))
+
+
+def row_of(replica: Replica, expression: str) -> str:
+    """An expression over the replica's row `t` whose key is in `r.key`."""
+    casts = zip(replica.spec.target_key, key_casts(replica.spec), strict=True)
+    match = " and ".join(f"t.{quote(name)} = r.key[{number}]::{cast}" for number, (name, cast) in enumerate(casts, 1))
+    return f"(select {expression} from {qualified(replica.spec.target)} t where {match})"
+
+
+def digest_of(replica: Replica) -> str:
+    return row_of(replica, "md5(row(t.*)::text)")
+
+
+def entry_of(replica: Replica) -> str:
+    """The ledger's entry for the key in `r.key`."""
+    casts = enumerate(replica.key_types, 1)
+    return f"select * from {replica.ledger.name} where {' and '.join(f'k{n} = r.key[{n}]::{cast}' for n, cast in casts)} limit 1"

@@ -1,0 +1,30 @@
+"""When a running pipeline reconciles, and how much."""
+
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+
+from tieout.config import Reconcile
+from tieout.pg.db import Database
+from tieout.reconcile.table import Request
+from tieout.store import verdicts
+from tieout.tables import duration
+
+
+def next_after(settings: Reconcile, moment: datetime) -> datetime | None:
+    if settings.schedule == "never":
+        return None
+    if not settings.is_cron:
+        return moment + duration(settings.schedule)
+    upcoming = next(CronSim(settings.schedule, moment.astimezone(ZoneInfo(settings.timezone))), None)
+    return upcoming and upcoming.astimezone(UTC)
+
+
+def request_for(settings: Reconcile, target: Database, table: str) -> Request:
+    """A full pass is due if waiting for the next run would leave the last one older than `full_every`."""
+    last, now = verdicts.last_complete(target, table), datetime.now(UTC)
+    upcoming = next_after(settings, now) or now
+    slack = min(timedelta(hours=1), (upcoming - now) / 2)  # runs start a little after their time
+    full = last is None or upcoming - slack > last + duration(settings.full_every)
+    return Request(settings.repair, full, settings.delete_unknown, duty=settings.duty)

@@ -1,0 +1,147 @@
+"""The source table and its replica, each described by SQL that gives equal results exactly when the rows are equal."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tieout.pg.arrays import arrays, unnest
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database, literal, quote, quote_all
+from tieout.pg.mapping import lookback_column
+from tieout.store.projection import live
+from tieout.tables import NUMBERS, Table
+
+_PAGE_ROWS = 250_000
+# PostgreSQL's own hash sees every bit of these types. That of others does not: it ignores a numeric's sign, and folds
+# a bigint or a timestamp to 32 bits. Those are hashed as bytes or as text.
+_HASHED_WHOLE = {"smallint", "integer", "date", "boolean", "uuid", "bytea"}
+_AS_BYTES = {
+    "bigint": "int8send",
+    "timestamp with time zone": "timestamptz_send",
+    "timestamp without time zone": "timestamp_send",
+}
+
+
+class Value(NamedTuple):
+    sql: str
+    type: str
+
+
+class Seen(NamedTuple):
+    """A row at one moment. Two sides agree if their hashes do; a row has stood still if its `xmin` has too."""
+
+    hash: int
+    xmin: str
+
+
+@dataclass(eq=False)
+class Side:
+    db: Database
+    relation: str
+    key: Sequence[str]
+    key_types: Sequence[str]  # the casts from a source literal to this side's key
+    key_literals: Sequence[str]  # the key as the source would print it
+    key_columns: Sequence[str]  # its names in `values`
+    values: dict[str, Value]  # by the replica's column names
+    present: str  # the condition that a row counts
+    seed: int
+    window: str = "true"
+    same_encoding: bool = True
+
+    def hash_of(self, columns: Sequence[str]) -> str:
+        return f"hash_record_extended(row({', '.join(self._hashable(self.values[name]) for name in columns)}), {self.seed})"
+
+    def _hashable(self, value: Value) -> str:
+        if value.type in _HASHED_WHOLE:
+            return value.sql
+        if value.type in _AS_BYTES:
+            return f"{_AS_BYTES[value.type]}({value.sql})"
+        return f'{value.sql}::text collate "C"' if self.same_encoding else f"convert_to({value.sql}::text, 'UTF8')"
+
+    @property
+    def fingerprint(self) -> str:
+        """A record's hash is linear in its fields, so a sum of them would miss two rows that swap values. This is not."""
+        return f"hashtextextended({self.hash_of(list(self.values))}::text, {self.seed})"
+
+    def pages(self) -> Iterator[str]:
+        """Conditions that cut the rows into ranges of this side's own key order, so that no statement runs for long."""
+        key, past = quote_all(self.key), "true"
+        while True:
+            select = f"select {key} from {self.relation} where {past} and {self.window} order by {key} offset {_PAGE_ROWS} limit 1"
+            row = self.db.literals().execute(self.db.text(select)).fetchone()
+            bound = f"({', '.join(map(literal, row or ()))})"
+            yield f"{past} and {self.window} and {self.present}" + (f" and ({key}) < {bound}" if row else "")
+            if not row:
+                return
+            past = f"({key}) >= {bound}"
+
+    def by_keys(self, columns: str, lock: str = "") -> str:
+        """For each key in the first parameters, in order, these columns of its row, or NULLs. The window does not apply."""
+        names = [f"_k{number}" for number in range(len(self.key))]
+        wanted = f"select {unnest(self.key_types, names)}, generate_series(1, cardinality($1::text[])) as _place"
+        match = " and ".join(f"{quote(column)} = _wanted.{name}" for column, name in zip(self.key, names, strict=True))
+        row = f"select {columns} from {self.relation} where {match} and {self.present} limit 1 {lock}"
+        return f"select _row.* from ({wanted}) as _wanted left join lateral ({row}) as _row on true order by _place"
+
+    def look(self, keys: Sequence[Sequence[str]], db: Database | None = None, lock: str = "") -> list[Seen | None]:
+        rows = (db or self.db).rows(self.by_keys(f"{self.fingerprint}, xmin::text", lock), *arrays(keys, len(self.key)))
+        return [None if row[0] is None else Seen(*row) for row in rows]
+
+    def glimpse(self, keys: Sequence[Sequence[str]], width: int) -> list[list[tuple[str, str | None]]]:
+        """For each key and column, a hash of the value and the start of its text."""
+        columns = ", ".join(
+            f"{self.hash_of([name])}::text, left({value.sql}::text, {width})" for name, value in self.values.items()
+        )
+        rows = self.db.column(self.by_keys(f"array[{columns}]"), *arrays(keys, len(self.key)))
+        return [list(zip(row[::2], row[1::2], strict=True)) if row else [] for row in rows]
+
+
+def both(table: Table, source: Database, target: Database, seed: int, since: str | None = None) -> tuple[Side, Side]:
+    origins, copies = ({name: _comparable(table, name)[side] for name in table.mapping} for side in (0, 1))
+    types, printed = [column.base for column in table.key_columns], [f"concat({quote(name)})" for name in table.key]
+    wanted = f"({table.settings.where or 'true'}\n)"
+    left = Side(source, qualified(table.source), table.key, types, printed, table.target_key, origins, wanted, seed)
+    printed = [
+        f"concat({quote(name)}::{origin.sized})" if cast.startswith("numeric::") else f"concat({quote(name)})"
+        for name, origin, cast in zip(table.target_key, table.key_columns, key_casts(table), strict=True)
+    ]
+    relation = f"{qualified(table.target)} t"
+    right = Side(
+        target, relation, table.target_key, key_casts(table), printed, table.target_key, copies, live(table), seed
+    )
+    same_encoding = source.value("show server_encoding") == target.value("show server_encoding")
+    for side in (left, right):
+        side.same_encoding = same_encoding
+        if since and (column := lookback_column(table)):
+            side.window = f"{side.values[column].sql} >= {literal(since)}"
+    return left, right
+
+
+def key_casts(table: Table) -> list[str]:
+    """From the source's key literals to the replica's key. Numbers go by way of numeric, since 5.00 is the key 5."""
+    pairs = zip(table.key_columns, map(table.target.column, table.target_key), strict=True)
+    return [
+        f"numeric::{copy.base}" if {origin.base, copy.base} <= NUMBERS and origin.sized != copy.sized else copy.base
+        for origin, copy in pairs
+    ]
+
+
+def _comparable(table: Table, name: str) -> tuple[Value, Value]:
+    """One column of the replica, and what it should hold, brought to one type without losing a difference."""
+    target, copy = table.target.column(name), quote(name)
+    if not table.is_plain(name):
+        computed = f"({table.mapping[name]}\n)::{target.sized if target.builtin else 'text'}"
+        return Value(computed, target.portable), Value(copy, target.portable)
+    source = table.source.column(table.mapping[name])
+    origin = quote(source.name)
+    if source.sized == target.sized or (source.base == target.base and source.category in "DST"):
+        left, right, type = origin, copy, source.base
+    elif {source.base, target.base} <= NUMBERS:
+        left, right, type = f"trim_scale({origin}::text::numeric)", f"trim_scale({copy}::text::numeric)", "numeric"
+    elif source.category == target.category == "D":
+        left, right, type = origin, f"{copy}::text::{source.base}", source.base
+    else:
+        text = f"(case when num_nulls({origin}) = 0 then concat({origin}) end)"  # as the ledger has it: t, not true
+        left = f"{text}::{target.base if target.category == 'S' else target.sized}" if target.builtin else text
+        right, type = copy, target.portable
+    return Value(left, type), Value(right, type)

@@ -1,0 +1,186 @@
+"""Reconciles one table, and stores the verdict."""
+
+import secrets
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+from datetime import UTC, datetime
+
+import psycopg
+from msgspec import Struct
+
+from tieout.apply.applier import Applier
+from tieout.config import Config
+from tieout.errors import TieoutError
+from tieout.messages import table_stream
+from tieout.pg import catalog
+from tieout.pg.db import source_of, target_of
+from tieout.pg.mapping import lookback_column
+from tieout.reconcile import sides as side_sql
+from tieout.reconcile.compare import Comparison, Pace, Stopped
+from tieout.reconcile.confirm import Confirmer, Diverged
+from tieout.reconcile.repair import Repairer
+from tieout.reconcile.sides import Side
+from tieout.retry import summary
+from tieout.store import registry, state, verdicts
+from tieout.store.registry import Replica
+from tieout.store.verdicts import Difference, Verdict
+from tieout.tables import duration
+
+_MOST_REPORTED = 10_000
+_SHOWN_CHARACTERS = 100
+_SHOWN_COLUMNS = 20
+_LARGE_SHARE = 0.25
+_SIZEABLE = 50
+_READING = {"max_parallel_workers_per_gather": "0", "work_mem": "32MB"}
+
+
+class Request(Struct, frozen=True):
+    repair: bool = False
+    full: bool = False
+    delete_unknown: bool = True  # extra rows that tieout never wrote
+    mass_delete: bool = False
+    duty: float = 1
+
+
+class Reconciler:
+    def __init__(self, config: Config, stop: threading.Event) -> None:
+        self.config = config
+        self.stop = stop
+        self._stack = ExitStack()
+        self.source = self._stack.enter_context(source_of(config, _READING))
+        self.target = self._stack.enter_context(target_of(config, _READING))
+        self._work = self._stack.enter_context(target_of(config, _READING))
+        self._applier = self._stack.enter_context(Applier(config))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def reconcile(self, name: str, run: int, request: Request, obstacle: str | None = None) -> Verdict:
+        with self._work.locked(f"reconcile {name}"):
+            began, started_at = time.monotonic(), self.target.value("select clock_timestamp()")
+            replica = registry.require(self.target, name)
+            verdict = Verdict(run, name, datetime.now(UTC), by=replica.spec.settings.reconcile.by)
+            try:
+                if obstacle := obstacle or self._obstacle(replica):
+                    verdict.summary = obstacle
+                else:
+                    self._check(replica, verdict, request)
+            except Stopped:
+                raise
+            except (psycopg.Error, TieoutError) as error:
+                verdict.verdict, verdict.summary = (
+                    "unverified",
+                    f"It could not be checked: {summary(error).rstrip('.')}.",
+                )
+            verdict.seconds = round(time.monotonic() - began, 3)
+            with self.target.transaction():
+                verdicts.save(self.target, verdict)
+                if verdict.complete and (verdict.is_good or (request.repair and verdict.verdict == "diverged")):
+                    self.target.run(
+                        "update @.tables set doubt = null where id = $1 and doubted_at < $2", replica.id, started_at
+                    )
+            return verdict
+
+    def _obstacle(self, replica: Replica) -> str | None:
+        for halt in state.halts(self.target):
+            if halt.stream == table_stream(replica.name) or halt.needs_heal:
+                return f"The {halt.stream} is halted. {halt.cause}"
+        if self.config.captures and not replica.loaded:
+            return "It is not loaded yet. `tieout run` loads it."
+        return None
+
+    def _window(self, replica: Replica, verdict: Verdict, request: Request) -> str | None:
+        """The first day that is covered. A table in doubt, or last found wanting as a whole, is covered whole."""
+        lookback, last = replica.spec.settings.reconcile.lookback, verdicts.latest(self.target).get(replica.name)
+        if not lookback or request.full or replica.doubt or (last and last.complete and not last.is_good):
+            return None
+        since = str(self.source.value("select (now() - $1::interval)::date", duration(lookback)))
+        verdict.complete, verdict.covered = False, f"{lookback_column(replica.spec)} from {since}"
+        return since
+
+    def _check(self, replica: Replica, verdict: Verdict, request: Request) -> None:
+        table = replica.spec
+        since = self._window(replica, verdict, request)
+        sides = side_sql.both(table, self.source, self.target, secrets.randbits(31), since)
+        rows, _ = catalog.estimate(self.source, table.source)
+        comparison = Comparison(
+            self._work, sides, table.settings.reconcile, rows, Pace(table.name, request.duty, self.stop)
+        )
+        comparison.run()
+        verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
+        refusal = _mass_delete(comparison) if request.repair and not request.mass_delete else None
+        confirmer = Confirmer(self.config, replica, sides, self.stop)
+        repairer = Repairer(self._applier, replica, sides, verdict.run)
+        kinds: Counter[str] = Counter()
+        spared = 0
+        for page in filter(None, confirmer.diverged(comparison)):
+            comparison.confirm([one.candidate for one in page])
+            kinds.update(one.kind for one in page)
+            verdict.missing, verdict.changed, verdict.extra = kinds["missing"], kinds["changed"], kinds["extra"]
+            verdict.differences += _differences(sides, page[: _MOST_REPORTED - len(verdict.differences)])
+            if request.repair and not refusal:
+                wanted = [
+                    one for one in page if request.delete_unknown or one.kind != "extra" or one.version is not None
+                ]
+                spared += len(page) - len(wanted)
+                repairer.repair(wanted)
+                verdict.repaired = repairer.repaired
+        verdict.differing_buckets, verdict.buckets = comparison.confirmed_buckets(_MOST_REPORTED)
+        verdict.unconfirmed = confirmer.unconfirmed
+        if refusal and verdict.diverged:
+            verdict.notes.append(refusal)
+        if spared:
+            verdict.notes.append(
+                f"{spared:,} extra rows were never written by tieout, and stay. To delete them: tieout reconcile --repair"
+            )
+        if repairer.failure:
+            hold = repairer.failure
+            verdict.notes.append(
+                f"Key {hold.message.ordering_key} cannot be repaired: {(hold.error or hold.cause).splitlines()[0]}."
+            )
+        if confirmer.unconfirmed:
+            verdict.notes.append(f"{confirmer.unconfirmed:,} keys could not be confirmed. {confirmer.obstacle}")
+        unsure = bool(confirmer.unconfirmed)
+        # The stream's rewriting a key mends it only if that change went in, and only the stream can be trusted to.
+        if (confirmer.overtaken or repairer.overtaken) and (not self.config.captures or self._has_held(table.name)):
+            verdict.notes.append("Some keys changed while they were being checked. Run it again.")
+            unsure = True
+        _conclude(verdict, verdict.diverged - repairer.repaired - repairer.overtaken, unsure)
+
+    def _has_held(self, name: str) -> bool:
+        return bool(self.target.value("select exists (select from @.held where stream = $1)", table_stream(name)))
+
+
+def _mass_delete(comparison: Comparison) -> str | None:
+    extra, rows = comparison.absent_in_source, comparison.target_rows
+    if extra > rows * _LARGE_SHARE and (extra >= _SIZEABLE or (not comparison.source_rows and extra > 1)):
+        return (
+            f"Nothing was repaired, since that would delete {extra:,} of {rows:,} rows. "
+            "Check source.dsn; if they should go, add --allow-mass-delete."
+        )
+    return None
+
+
+def _differences(sides: tuple[Side, Side], page: list[Diverged]) -> list[Difference]:
+    changed = [one.candidate.key for one in page if one.kind == "changed"]
+    glimpses = zip(*(side.glimpse(changed, _SHOWN_CHARACTERS) for side in sides), strict=True) if changed else iter(())
+    found = []
+    for one in page:
+        cells = zip(sides[0].values, *next(glimpses), strict=False) if one.kind == "changed" else ()
+        columns = [(name, (left[1], right[1])) for name, left, right in cells if left[0] != right[0]]
+        found.append(Difference(list(one.candidate.key), one.kind, dict(columns[:_SHOWN_COLUMNS])))
+    return found
+
+
+def _conclude(verdict: Verdict, unmended: int, unsure: bool) -> None:
+    counts = (("missing", verdict.missing), ("changed", verdict.changed), ("extra", verdict.extra))
+    found = ", ".join(f"{count:,} {kind}" for kind, count in counts if count) or "no difference"
+    mended = f"; {verdict.repaired:,} repaired" if verdict.repaired else ""
+    verdict.verdict = (
+        "diverged" if unmended else "unverified" if unsure else "repaired" if verdict.diverged else "agreed"
+    )
+    verdict.summary = " ".join(
+        [f"{verdict.source_rows:,} rows compared ({verdict.covered}): {found}{mended}.", *verdict.notes]
+    )

@@ -1,0 +1,102 @@
+"""Puts back the rows that a reconciliation repaired, unless they have changed since."""
+
+from datetime import UTC, datetime
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct
+
+from tieout.apply.applier import Applier
+from tieout.apply.changes import TableWriter
+from tieout.apply.transaction import Transaction
+from tieout.config import Config
+from tieout.errors import ConfigError, TieoutError
+from tieout.messages import NO_IMAGE, Change
+from tieout.pg.arrays import array
+from tieout.reconcile.repair import digest_of, entry_of
+from tieout.store import registry, state, verdicts
+from tieout.store.ledger import REPAIRED, Guard
+from tieout.store.registry import Replica
+from tieout.store.verdicts import Verdict
+from tieout.tables import Settings, Table
+
+_PAGE = 500
+
+
+class Undone(Struct):
+    table: str
+    restored: int
+    left: int  # they have changed since the repair
+
+
+def undo(config: Config, run: int) -> list[Undone]:
+    with Applier(config) as applier:
+        state.read(applier.db)
+        counts = applier.db.rows(
+            "select table_name, count(*) from @.repairs where run = $1 and not undone group by 1 order by 1", run
+        )
+        if not counts:
+            runs = applier.db.column("select distinct run from @.repairs where not undone order by 1 desc limit 5")
+            remedy = f"The latest runs with repairs: {', '.join(map(str, runs))}." if runs else "No run has any."
+            raise ConfigError(f"Run {run} has no repairs to undo. {remedy}")
+        return [_undo_table(applier, run, name, count) for name, count in counts]
+
+
+def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
+    registry.require(applier.db, name)
+    done: list[int] = []
+    restored = after = 0
+
+    def work(tx: Transaction) -> None:
+        applier.lock(tx, [name], [name])
+        done[:] = _restore(tx, applier.replicas[name], run, after)
+
+    with applier.db.locked(f"reconcile {name}"):
+        while applier.transact("repair", work) and done:
+            restored, after = restored + len(done), done[-1]
+        if restored:
+            with applier.db.transaction():
+                summary = f"The repair of {restored:,} rows by run {run} was undone."
+                verdicts.save(
+                    applier.db, Verdict(verdicts.next_run(applier.db), name, datetime.now(UTC), "diverged", summary)
+                )
+    return Undone(name, restored, count - restored)
+
+
+def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[int]:
+    rows = tx.db.rows(
+        f"""select id, key, row_before::text, version_before, event_id_before, image_before
+            from @.repairs r, lateral ({entry_of(replica)}) as l
+            where run = $1 and table_name = $2 and id > $3 and not undone
+              and (l.version, l.event_id) = (r.version, '{REPAIRED}') and row_after is not distinct from {digest_of(replica)}
+            order by id limit {_PAGE}""",
+        run,
+        replica.name,
+        after,
+    )
+    if not rows:
+        return []
+
+    def change(key: list[str], image: str | None, version: int = 0, event_id: UUID | None = None) -> Change:
+        return Change(
+            1, "change", replica.name, tuple(key), version, event_id, msgspec.Raw(image.encode()) if image else NO_IMAGE
+        )
+
+    TableWriter(tx, _verbatim(replica)).reproject([change(key, row) for _, key, row, *_ in rows])
+    if tx.holds or tx.new_halts:
+        cause = tx.holds[0].error or next(iter(tx.halts.values()), "")
+        raise TieoutError(f"A row of {replica.spec.target} cannot be put back: {cause}. Mend that, and undo again.")
+    entries = [
+        change(key, image, version, event_id) for _, key, _, version, event_id, image in rows if version is not None
+    ]
+    replica.ledger.claim(tx.db, entries, replica.ledger.parameters(entries), Guard.ALWAYS)
+    replica.ledger.remove(tx.db, [row[1] for row in rows if row[3] is None])
+    tx.db.run("update @.repairs set undone = true where id = any ($1::bigint[])", array([row[0] for row in rows]))
+    return [row[0] for row in rows]
+
+
+def _verbatim(replica: Replica) -> Replica:
+    """The replica as a copy of itself: a recorded row has the replica's columns, not the source's."""
+    shape, key = replica.spec.target, replica.spec.target_key
+    columns = {column.name: column.name for column in shape.columns if not column.generated}
+    return msgspec.structs.replace(replica, spec=Table(replica.name, Settings(), shape, shape, key, key, columns))

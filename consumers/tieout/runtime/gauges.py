@@ -1,0 +1,99 @@
+"""The pipeline's status as metrics. Every consumer reports the same values, so rules take their `max`."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from tieout.admin.status import Status
+from tieout.config import Config
+from tieout.reconcile import schedule
+
+Sample = tuple[dict[str, object], float | None]
+_VERDICTS = ("agreed", "repaired", "diverged", "unverified")
+_TASK_STATES = ("RUNNING", "FAILED", "PAUSED", "STOPPED", "MISSING")
+
+
+class StatusCollector(Collector):
+    """Serves the status that was last gathered, so that a scrape waits for no service."""
+
+    def __init__(self, config: Config, latest: Callable[[], Status | None]) -> None:
+        self._config, self._latest = config, latest
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = self._latest()
+        for name, (description, samples) in (_gauges(self._config, now) if now else {}).items():
+            family = GaugeMetricFamily(f"tieout_{name}", description)
+            for labels, value in samples:
+                if value is not None:
+                    family.add_sample(family.name, {key: str(label) for key, label in labels.items()}, float(value))
+            yield family
+
+
+def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
+    clock = datetime.now(UTC)
+    known = now.reachable.get("target", False)  # without the target, a zero would be a lie
+
+    def one(value: float | None) -> list[Sample]:
+        return [({}, value)]
+
+    def held(*states: str) -> float | None:
+        return sum(group.count for group in now.held if group.state in states) if known else None
+
+    def per_partition(field: str) -> list[Sample]:
+        return [({"topic": p.topic, "partition": p.partition}, getattr(p, field)) for p in now.partitions]
+
+    def per_verdict(field: str) -> list[Sample]:
+        return [({"table": t.name}, getattr(t.last, field)) for t in now.tables if t.last]
+
+    def overdue(last: datetime) -> float:
+        due = schedule.next_after(config.reconcile, last)
+        return max(0, (clock - due).total_seconds()) if due else 0
+
+    oldest = min((group.oldest for group in now.held if group.state == "dead"), default=clock)
+    halted = {"pipeline": 0} | {halt.stream: 1 for halt in now.halts} if known else {}
+    return {
+        "problems": ("Problems that `tieout status` lists", one(len(now.problems))),
+        "reachable": ("Whether a service answers", [({"service": name}, up) for name, up in now.reachable.items()]),
+        "halted": (
+            "Whether the pipeline, a table or an aggregate is halted",
+            [({"stream": s}, v) for s, v in halted.items()],
+        ),
+        "lag_messages": ("Records that the target has yet to apply", per_partition("lag")),
+        "lag_seconds": ("Age of the last record applied, where more wait", per_partition("lag_seconds")),
+        "heartbeat_age_seconds": ("Age of the last heartbeat that every partition has applied", one(now.heartbeat_age)),
+        "slot_wal_bytes": ("WAL that the slot holds in the source", one(now.wal_bytes)),
+        "connector_task": (
+            "The task's state",
+            [({"state": s}, s == now.connector) for s in _TASK_STATES if now.connector],
+        ),
+        "clock_skew_seconds": (
+            "How far a database's clock is ahead of ours",
+            [({"database": d}, s) for d, s in now.clock_skew.items()],
+        ),
+        "missing_messages": ("Messages that the last audit did not find", one(now.missing if known else None)),
+        "dead_letters": ("Parked messages", one(held("dead"))),
+        "dead_letter_age_seconds": (
+            "Age of the oldest parked message",
+            one((clock - oldest).total_seconds() if known else None),
+        ),
+        "held_messages": (
+            "Messages that wait for a dead letter, a halt or another row",
+            one(held("waiting", "halted", "blocked")),
+        ),
+        "verdict": (
+            "A table's verdict",
+            [({"table": t.name, "verdict": v}, v == t.verdict) for t in now.tables for v in _VERDICTS],
+        ),
+        "verdict_age_seconds": (
+            "Age of the last verdict",
+            [({"table": t.name}, (clock - t.last.at).total_seconds()) for t in now.tables if t.last],
+        ),
+        "verdict_overdue_seconds": (
+            "How long ago the next verdict was due",
+            [({"table": t.name}, overdue(t.last.at if t.last else now.scheduled_at or clock)) for t in now.tables],
+        ),
+        "differing_buckets": ("Buckets that differed in the last reconciliation", per_verdict("differing_buckets")),
+        "repaired_rows": ("Rows that the last reconciliation repaired", per_verdict("repaired")),
+    }

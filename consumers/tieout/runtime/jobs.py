@@ -1,0 +1,209 @@
+"""The work beside the consumer. Each job has a thread, and an advisory lock that keeps it to one process at a time."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import psycopg
+
+from tieout import fence
+from tieout.admin import notify, reconcile
+from tieout.admin.status import Inspector, Status
+from tieout.app import App
+from tieout.apply.applier import Applier
+from tieout.config import Config
+from tieout.errors import Halt, TieoutError
+from tieout.jobs import audit, inputs, load, prune, watch
+from tieout.kafka.cluster import Cluster
+from tieout.pg.db import Database, source_of, target_of
+from tieout.reconcile import schedule
+from tieout.retry import summary, wait_until
+from tieout.sources import logs
+from tieout.store import registry, state, verdicts
+from tieout.store.verdicts import Verdict
+
+log = logging.getLogger(__name__)
+
+_RETRY_UNVERIFIED_SECONDS = 60
+_CONFIRM_SECONDS = 150  # two of Connect's default offset flushes
+
+
+class Jobs:
+    def __init__(self, config: Config, app: App, stop: threading.Event) -> None:
+        self.config = config
+        self.app = app
+        self.stop = stop
+        self.status: Status | None = None  # the latest that this process has seen
+        self._threads: list[threading.Thread] = []
+
+    @functools.cached_property
+    def _cluster(self) -> Cluster:
+        return Cluster(self.config)
+
+    @functools.cached_property
+    def _inspector(self) -> Inspector:
+        return Inspector(self.config)
+
+    def start(self, *, observed: bool) -> None:
+        config = self.config
+        for job, seconds, wanted in (
+            (self.load, 1, config.captures and config.target),
+            (self.watch, 3, config.kafka and config.target),
+            (self.account, 30, config.kafka),
+            (self.reconcile, 1, config.source and config.target),
+        ):
+            if wanted:
+                self._spawn(job.__name__, seconds, functools.partial(self._singleton, job, *self.databases()))
+        if observed or config.notify:
+            self._spawn(
+                "status", 3, functools.partial(self._singleton, self.observe, *self.databases(), everywhere=True)
+            )
+
+    def join(self, seconds: float) -> None:
+        """Jobs work in transactions, so one that is still busy after this can be left to die with the process."""
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def databases(self) -> tuple[Database, Database]:
+        """Source and target. A pipeline that has only one gets it twice, and its jobs do not use the other."""
+        config = self.config
+        first = source_of(config) if config.source else target_of(config)
+        return first, target_of(config) if config.source and config.target else first
+
+    def _spawn(self, name: str, seconds: float, once: Callable[[], None]) -> None:
+        def loop() -> None:
+            complaint, failures = None, 0
+            while not self.stop.is_set():
+                try:
+                    once()
+                    complaint, failures = None, 0
+                except Exception as error:
+                    failures += 1
+                    if complaint != (complaint := summary(error)) and not self.stop.is_set():
+                        expected = isinstance(error, TieoutError | psycopg.Error)
+                        log.warning("The %s job will try again: %s", name, complaint, exc_info=not expected)
+                self.stop.wait(max(seconds, min(failures, 10)))
+
+        self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
+        self._threads[-1].start()
+
+    def _singleton(
+        self, job: Callable[[Database, Database], None], source: Database, target: Database, *, everywhere: bool = False
+    ) -> None:
+        try:
+            if everywhere:
+                job(source, target)
+            else:
+                with target.locked(job.__name__, wait=False) as ours:
+                    if ours:
+                        job(source, target)
+        except Halt as halt:
+            state.record(target, halt)
+        except Exception:
+            source.close()  # after a failover the old sessions would stay read-only
+            target.close()
+            raise
+
+    def load(self, source: Database, target: Database) -> None:
+        for replica in load.pending(target):
+            watch.check_tables(source, target)
+            with Applier(self.config) as applier:
+                load.load(applier, source, registry.require(target, replica.name), self.stop)
+
+    def watch(self, source: Database, target: Database) -> None:
+        if any(halt.needs_heal for halt in state.halts(target)):
+            return
+        if self.config.captures:
+            with source.locked("setup", wait=False, shared=True) as quiet:  # set-up and heal pass through odd states
+                if quiet:
+                    watch.check_source(source, target, self.config.own_topics)
+                    watch.check_tables(source, target)
+        inputs.verify(self.config, self._cluster, target)
+
+    def account(self, source: Database, target: Database) -> None:
+        config = self.config
+        if config.captures:
+            seen, number = logs.snapshot(source), fence.request(source)
+            if config.target:
+                with contextlib.suppress(fence.NotPassed):  # status has more to say about that
+                    fence.wait(config, target, number, self.stop, expect_consumer=True)
+                    self.audit(source, target, seen)
+            elif self._slot_confirms(source):
+                logs.account(source, config, seen.xmin)
+        prune.prune(config, source if config.captures else None, target if config.target else None, self.stop)
+
+    def _slot_confirms(self, source: Database) -> bool:
+        passed = "select confirmed_flush_lsn >= $2::text::pg_lsn from pg_replication_slots where slot_name = $1"
+        here = source.value("select pg_current_wal_lsn()::text")
+        wait_until(lambda: self.stop.is_set() or source.value(passed, self.config.slot, here), _CONFIRM_SECONDS, 1)
+        return bool(source.value(passed, self.config.slot, here))
+
+    def audit(self, source: Database, target: Database, seen: logs.Snapshot) -> None:
+        """A lost change is delivered at once, since versions keep it in order. What has a handler waits for a person."""
+        config = self.config
+        whole = bool(state.read(target).missing)
+        missing = audit.find(config, source, target, seen, whole_outbox=whole)
+        if changes := [change for change in missing.changes if change[2] not in self.app.change_handlers]:
+            log.warning("%s changes never came through Kafka, and are being read from the source", f"{len(changes):,}")
+            with Applier(config) as applier:
+                audit.deliver(config, source, applier, audit.Missing([], changes))
+            missing = audit.find(config, source, target, seen, whole_outbox=whole)
+        audit.record(config, source, target, seen, missing)
+
+    def reconcile(self, source: Database, target: Database) -> None:
+        config = self.config
+        upcoming = schedule.next_after(config.reconcile, state.read(target).scheduled_at)
+        now = target.value("select now()")
+        if upcoming and upcoming <= now and not load.pending(target):
+            self._reconcile([])
+            if config.captures:
+                reconcile.audit_outbox(config, source, target, None, self.stop)
+            target.run("update @.pipeline set scheduled_at = $1", now)
+        else:
+            self.settle_doubts(target, _RETRY_UNVERIFIED_SECONDS)
+
+    def settle_doubts(self, target: Database, retry_after: float) -> None:
+        """Reconcile the tables that are in doubt, or that the last try could not check."""
+        halts = state.halts(target)
+        if any(halt.stream == state.PIPELINE for halt in halts):
+            return
+        halted, latest, names = {halt.stream for halt in halts}, verdicts.latest(target), []
+        for name, replica in registry.read(target).items():
+            last = latest.get(name)
+            rested = last is None or (datetime.now(UTC) - last.at).total_seconds() >= max(
+                retry_after, retry_after * last.seconds / 6
+            )
+            fresh_doubt = (
+                replica.doubt
+                and replica.doubted_at
+                and (last is None or last.at < replica.doubted_at or last.verdict != "unverified")
+            )
+            wanted = (replica.doubt and (fresh_doubt or rested)) or (last and last.verdict == "unverified" and rested)
+            if wanted and (replica.loaded or not self.config.captures) and f"table {name}" not in halted:
+                names.append(name)
+        if names:
+            self._reconcile(names)
+
+    def reconcile_all(self) -> None:
+        self._reconcile([])
+
+    def _reconcile(self, names: list[str]) -> None:
+        def report(verdict: Verdict) -> None:
+            level = logging.INFO if verdict.verdict == "agreed" else logging.WARNING
+            log.log(level, "Run %s: %s is %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
+
+        reconcile.reconcile(
+            self.config, names, functools.partial(schedule.request_for, self.config.reconcile), self.stop, report
+        )
+
+    def observe(self, _: Database, target: Database) -> None:
+        self.status = now = self._inspector.status()
+        if self.config.notify and self.config.target and now.reachable["target"]:
+            with target.locked("notify", wait=False) as ours:
+                if ours:
+                    notify.tell(self.config, target, now.problems, complete=all(now.reachable.values()))

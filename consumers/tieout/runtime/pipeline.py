@@ -1,0 +1,166 @@
+"""`tieout run`: a consumer, the jobs beside it, and the server that shows how they are."""
+
+import contextlib
+import gc
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from tieout import fence
+from tieout.admin import notify, reconcile, replicas, status
+from tieout.admin.status import Problem
+from tieout.config import Config
+from tieout.errors import ConfigError, Halt, nearest
+from tieout.jobs import inputs, load
+from tieout.jobs.consume import Consumer
+from tieout.kafka.cluster import Cluster
+from tieout.messages import aggregate_stream, table_stream
+from tieout.pg.db import Database
+from tieout.retry import is_outage, wait_until, waiting_out_outages
+from tieout.runtime import server
+from tieout.runtime.handlers import load_app
+from tieout.runtime.jobs import Jobs
+from tieout.sources import logs
+from tieout.store import registry, state
+from tieout.telemetry import metrics, traces
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(self, config: Config, stop: threading.Event) -> None:
+        self.config = config
+        self.stop = stop
+        self.app = load_app(config)
+        self.tracer = traces.tracer(config.name)
+        self.jobs = Jobs(config, self.app, stop)
+        self.consumer = Consumer(config, self.app, self.tracer, stop) if config.kafka and config.target else None
+        if config.notify:
+            notify.channels(config)
+
+    def run(self, listen: tuple[str, int] | None = None) -> None:
+        """Until stopped. A halt does not end it, so that an orchestrator does not restart it over and over."""
+        with self._running(listen):
+            self.jobs.start(observed=listen is not None)
+            if self.consumer:
+                self.consumer.run(exit_on_halt=False)
+            else:
+                self.stop.wait()
+            self.jobs.join(5)
+
+    def run_until_idle(self, listen: tuple[str, int] | None = None) -> list[Problem]:
+        """Until all that the source had at the start is loaded and applied. Returns what is wrong then."""
+        if self.config.target is None:
+            raise ConfigError("With no [target] there is nothing to catch up with. Leave out --until-idle.")
+        with self._running(listen, needs_source=True):
+            source, target = self.jobs.databases()
+            with source, target:
+                try:
+                    with self._consuming():
+                        self._patiently(lambda: self._catch_up(source, target), source, target)
+                except Halt as halt:
+                    state.record(target, halt)
+                now = status.gather(self.config)
+                if self.config.notify:
+                    notify.tell(self.config, target, now.problems, complete=all(now.reachable.values()))
+                return [problem for problem in now.problems if problem.key not in ("connect", "connector")]
+
+    def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
+        """Run a consumer for the block, unless another process does."""
+        _, target = self.jobs.databases()
+        with target:
+            return contextlib.nullcontext() if self.consumer is None or fence.consumers(target) else self._consuming()
+
+    @contextlib.contextmanager
+    def _consuming(self) -> Iterator[None]:
+        """Consume in the background while the block runs. If the consumer fails, that is the error raised."""
+        if self.consumer is None:
+            yield
+            return
+        with ThreadPoolExecutor(1, "consumer") as pool:
+            consuming = pool.submit(self.consumer.run, exit_on_halt=True)
+            consuming.add_done_callback(lambda _: self.stop.set())
+            try:
+                wait_until(lambda: self.stop.is_set() or (self.consumer and self.consumer.announced), 30, 0.01)
+                yield
+            finally:
+                self.stop.set()
+                consuming.result()
+
+    @contextlib.contextmanager
+    def _running(self, listen: tuple[str, int] | None, *, needs_source: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.tracer.close)
+            stack.callback(self.stop.set)
+            if listen:
+                stack.enter_context(server.serving(listen, self.config, self.consumer, self.jobs))
+            source, target = self.jobs.databases()
+            with source, target:
+                # A wrong address is reported at once. Once we have been through, an outage is waited out.
+                for db in (source, target) if needs_source or not self.config.kafka else (target,):
+                    db.run("select")
+                if self.config.kafka:
+                    Cluster(self.config).brokers()
+                if self.config.target:
+                    self._patiently(lambda: self._prepare(source, target), source, target)
+            # Batches are many small objects without cycles, which the collector would walk again and again. And a
+            # writer that wakes from the database must not wait the default 5 ms for the decoder to yield.
+            gc.freeze()
+            gc.set_threshold(200_000, 20, 20)
+            sys.setswitchinterval(0.0005)
+            yield
+
+    def _patiently(self, work: Callable[[], None], *databases: Database) -> None:
+        def rest(seconds: float) -> None:
+            for db in databases:
+                db.close()
+            self.stop.wait(seconds)
+
+        waiting_out_outages("tieout", rest, self.stop.is_set)(work)
+
+    def _prepare(self, source: Database, target: Database) -> None:
+        config = self.config
+        if config.kafka is None:
+            reconcile.register(config, source, target)
+            return
+        if not config.captures:  # a subscriber has nothing else to set up
+            inputs.require_topics(config, Cluster(config), config.input_topics)
+            state.migrate(target)
+        state.read(target)
+        replicas.adopt_declarations(config, target)
+        inputs.follow_new(config, Cluster(config), target)
+        tables = registry.read(target)
+        for name in self.app.change_handlers.keys() - tables.keys():
+            raise ConfigError(f"A handler is for changes to {name!r}, which is not set up.{nearest(name, tables)}")
+        state.lift_for_new_code(target)
+        for stream in (*map(table_stream, tables), *(aggregate_stream(name) for name, _ in self.app.event_handlers)):
+            metrics.expect_stream(stream)
+        try:
+            self.jobs.watch(source, target)
+        except Halt as halt:
+            state.record(target, halt)
+        except Exception as error:
+            if not is_outage(error):  # the stream can be applied while the source is away
+                raise
+
+    def _catch_up(self, source: Database, target: Database) -> None:
+        config = self.config
+        if self.consumer is None:
+            self.jobs.reconcile_all()
+            return
+        state.require_running(target)
+        seen = number = None
+        if config.captures:
+            while load.pending(target) and not self.stop.is_set():
+                with target.locked("load"):
+                    self.jobs.load(source, target)
+            seen, number = logs.snapshot(source), fence.request(source)
+        fence.wait(config, target, number, self.stop, subscriptions=True, expect_consumer=True)
+        self.consumer.release_all()
+        if seen:
+            with target.locked("account"):
+                self.jobs.audit(source, target, seen)
+            self.jobs.watch(source, target)
+            self.jobs.settle_doubts(target, 0)

@@ -1,0 +1,152 @@
+"""Reads the source's outbox and changelog tables, which keep each message until it is accounted for."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from tieout.config import Config
+from tieout.messages import Change, StoredRecord
+from tieout.pg.arrays import array
+from tieout.pg.db import Database
+
+_PAGE = 20_000
+_PRUNE = 5_000
+_key = msgspec.json.Decoder(tuple[str | None, ...] | None)
+
+
+class Snapshot(msgspec.Struct):
+    """Which transactions had committed at one moment."""
+
+    text: str
+
+    @property
+    def xmin(self) -> int:
+        """All transactions below this one had ended."""
+        return int(self.text.split(":")[0])
+
+
+def snapshot(db: Database) -> Snapshot:
+    return Snapshot(db.value("select pg_current_snapshot()::text"))
+
+
+def oversize(db: Database, pointer: Change) -> bytes | None:
+    payload = db.value("select payload from @.oversize where version = $1", pointer.version)
+    return payload.encode() if payload and str(pointer.event_id) in payload[:60] else None
+
+
+def _pages(db: Database, select: str, since: int, *parameters: Any) -> Iterator[list[Any]]:
+    """`select` starts with xid and a sequence number, and takes the pair that it must get past as $1 and $2."""
+    after = (since, -1)
+    while rows := db.rows(f"{select} order by 1, 2 limit {_PAGE}", *after, *parameters):
+        after = rows[-1][:2]
+        yield rows
+
+
+def events(db: Database, config: Config, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, UUID]]]:
+    """xid, seq and id of the events that are owed to this pipeline."""
+    born = db.value("select born::text from tieout.pipelines where name = $1", config.slot)
+    select = """select xid, seq, id from tieout.outbox
+                where (xid, seq) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)
+                  and pg_visible_in_snapshot(xid::text::xid8, $4::text::pg_snapshot) is not true"""
+    return _pages(db, select, since, seen.text, born)
+
+
+def changes(db: Database, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, str, str]]]:
+    """xid, version, table and Kafka key of each change."""
+    select = """select xid, version, table_name, key from @.changelog
+                where (xid, version) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)"""
+    return _pages(db, select, since, seen.text)
+
+
+def kafka_key(table: str, key: Sequence[str]) -> str:
+    return f"{table}:{msgspec.json.encode(key).decode()}"
+
+
+def row_key(table: str, text: str) -> tuple[Any, ...] | None:
+    """Empty for a TRUNCATE, and None where the changelog could not say."""
+    key = _key.decode(text[len(table) + 1 :])
+    return None if key is None or None in key else key
+
+
+def newest_versions(db: Database, table: str, since: int, keys: Sequence[Sequence[str]]) -> tuple[list[int], int]:
+    """For each key its highest version in the changelog, or -1; and that of the table's last TRUNCATE."""
+    wanted = [kafka_key(table, key) for key in [*keys, ()]]
+    select = (
+        "select key, max(version) from @.changelog where xid >= $1 and key in (select unnest($2::text[])) group by key"
+    )
+    found = dict(db.rows(select, since, array(wanted)))
+    *versions, truncated = [found.get(key, -1) for key in wanted]
+    return versions, truncated
+
+
+def change_records(db: Database, config: Config, places: Sequence[tuple[int, int]]) -> list[StoredRecord]:
+    """The changes at these xids and versions, as the connector would have sent them."""
+    rows = db.rows(
+        """select key, payload from @.changelog
+           where (xid, version) in (select unnest($1::bigint[]), unnest($2::bigint[])) order by version""",
+        *map(array, zip(*places, strict=True)),
+    )
+    return [StoredRecord(config.changes_topic, key.encode(), payload.encode()) for key, payload in rows]
+
+
+def event_records(db: Database, config: Config, ids: Sequence[UUID]) -> list[StoredRecord]:
+    """These events, as the connector would have sent them."""
+    rows = db.rows(
+        """select aggregateid, payload, json_build_object(
+               'id', id, 'v', format::text, 'kind', kind, 'aggregate', aggregatetype, 'type', type, 'seq', seq::text,
+               'at', created_at, 'traceparent', traceparent)
+           from tieout.outbox where id = any ($1::uuid[]) order by seq""",
+        array(ids),
+    )
+    return [
+        StoredRecord(
+            config.events_topic,
+            key.encode(),
+            None if payload is None else payload.encode(),
+            [(name, value and value.encode()) for name, value in headers.items()],
+        )
+        for key, payload, headers in rows
+    ]
+
+
+def account(db: Database, config: Config, xid: int) -> None:
+    """Tell the source that our target has all that transactions below `xid` wrote."""
+    db.run("update tieout.pipelines set accounted = $2 where name = $1", config.slot, xid)
+
+
+def _oldest(table: str, order: str, accounted: str) -> str:
+    """The first few rows, if they are old and accounted for. A batch of young rows ends the search."""
+    first = f"select ctid, created_at from {table} where xid < ({accounted}) order by xid, {order} limit {_PRUNE}"
+    return f"delete from {table} where ctid = any (array(select ctid from ({first}) as first where created_at < now() - $1))"
+
+
+def prune_changelog(db: Database, config: Config, age: timedelta) -> int:
+    delete = _oldest("@.changelog", "version", "select accounted from tieout.pipelines where name = $2")
+    statement = f"""with gone as ({delete} returning version),
+                         large as (delete from @.oversize where version in (select version from gone))
+                    select count(*) from gone"""
+    return int(db.value(statement, age, config.slot))
+
+
+def prune_outbox(db: Database, age: timedelta, *, archive: bool) -> int:
+    delete = _oldest("tieout.outbox", "seq", "select min(accounted) from tieout.pipelines")
+    if archive:
+        delete = f"with gone as ({delete} returning *) insert into tieout.outbox_archive select * from gone"
+    return db.run(delete, age).rowcount
+
+
+def hottest_keys(db: Database, limit: int = 3) -> list[tuple[str, float]]:
+    """The keys with the largest share of the latest few thousand messages of the last hour."""
+    return db.rows(
+        """select * from (
+               select key, (count(*) / sum(count(*)) over ())::float8 as share from (
+                   (select key, created_at from @.changelog order by xid desc limit 5000)
+                   union all
+                   (select aggregatetype || ':' || aggregateid, created_at from tieout.outbox order by xid desc limit 5000)
+               ) as latest where created_at > now() - interval '1 hour' group by key
+           ) as keys order by share desc, key limit $1""",
+        limit,
+    )

@@ -1,0 +1,71 @@
+"""Reads a PostgreSQL table's rows as changes."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from tieout.messages import Change
+from tieout.pg.arrays import arrays, unnest
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database, quote, quote_all
+from tieout.tables import Table
+
+_PAGE_CHUNKS = 10  # one statement reads about this many chunks, so none runs for long
+_CHUNK_ROWS = 10_000
+_CHUNK_BYTES = 6_000_000
+_encode = msgspec.json.Encoder().encode
+
+
+def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) -> Generator[list[Change], None, None]:
+    """Every row past the key `after`, in key order, in chunks of bounded size."""
+    key = quote_all(table.key)
+    limit = _CHUNK_ROWS
+    while True:
+        past = f"where ({key}) > ({', '.join(f'${number + 1}' for number in range(len(table.key)))})" if after else ""
+        select = (
+            f"select {quote_all(table.source.names)} from {qualified(table.source)} {past} order by {key} limit {limit}"
+        )
+        chunks = 0
+        for chunk in _chunks(table, db.literals().stream(db.text(select), after or None, size=100), version):
+            after, chunks = chunk[-1].key, chunks + 1
+            yield chunk
+        if not chunks:
+            return
+        limit = max(100, min(limit * _PAGE_CHUNKS // chunks, _CHUNK_ROWS * _PAGE_CHUNKS))
+
+
+def fetch(
+    db: Database, table: Table, wanted: Sequence[tuple[Sequence[str], str]]
+) -> Generator[list[Change], None, None]:
+    """The rows with these keys whose `xmin` is still the one given. Each one's `version` is its place in `wanted`."""
+    if not wanted:
+        return
+    names = [f"_k{number}" for number in range(len(table.key))]
+    keys = unnest([*(column.base for column in table.key_columns), "xid", "int"], [*names, "_xmin", "_place"])
+    match = " and ".join(f"t.{quote(column)} = {name}" for column, name in zip(table.key, names, strict=True))
+    row = f"select {quote_all(table.source.names)} from {qualified(table.source)} t where {match} and t.xmin = _xmin limit 1"
+    select = f"select found.*, _place from (select {keys}) as wanted, lateral ({row}) as found"
+    parameters = arrays([(*key, xmin, place) for place, (key, xmin) in enumerate(wanted)], 0)
+    yield from _chunks(table, db.literals().stream(db.text(select), parameters, size=100), None)
+
+
+def _chunks(table: Table, rows: Iterable[Any], version: int | None) -> Iterator[list[Change]]:
+    """With no `version`, each row brings its own after its last column."""
+    names, name, raw = table.source.names, table.name, msgspec.Raw
+    places = [names.index(column) for column in table.key]
+    key = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    chunk: list[Change] = []
+    size = 0
+    for row in rows:
+        image = _encode(dict(zip(names, row, strict=False)))
+        chunk.append(
+            Change(1, "change", name, key(row), int(row[-1]) if version is None else version, None, raw(image))
+        )
+        size += len(image)
+        if size > _CHUNK_BYTES or len(chunk) == _CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

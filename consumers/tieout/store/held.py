@@ -1,0 +1,172 @@
+"""Messages kept whole until they can be applied: dead letters, those waiting behind one, and those of a halted stream."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from tieout.messages import Change, Message, RawEvent, Record, StoredRecord, key_text
+from tieout.pg.arrays import array
+from tieout.pg.db import Database
+from tieout.store import inbox
+from tieout.store.state import storable
+
+# blocked: a change that needs a unique value which another row of the replica has yet to give up.
+HeldState = Literal["dead", "waiting", "halted", "blocked"]
+RAW_COLUMNS = 'topic, partition, "offset", raw_key, raw_value, raw_headers'
+
+
+class Hold(msgspec.Struct):
+    """A message that a batch is about to hold."""
+
+    message: Message
+    state: HeldState
+    cause: str  # the same for all messages that failed in the same way
+    error: str | None = None
+    traceback: str | None = None
+    trace_id: str | None = None
+    claimed: bool = False
+    ordered: bool = False
+
+
+class Group(msgspec.Struct):
+    state: str
+    stream: str
+    cause: str
+    count: int
+    oldest: datetime
+
+
+def record_of(message: Message) -> Record:
+    """The record that a message came in. A row that was read from the table gets one that decodes to it."""
+    record: Record | None = message.record
+    return record or StoredRecord("", None, msgspec.json.encode(message))
+
+
+def line_key(key: str) -> str:
+    """A key, short enough for an index."""
+    key = storable(key)
+    return key if len(key) <= 300 else f"{key[:250]}…{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+
+def raw_columns(record: Record) -> tuple[Any, ...]:
+    headers = msgspec.msgpack.encode(record.headers())
+    return record.topic(), record.partition(), record.offset(), record.key(), record.value(), headers
+
+
+def stored_record(row: Sequence[Any], held_id: int | None = None) -> StoredRecord:
+    topic, partition, offset, key, value, headers = row
+    return StoredRecord(
+        topic, key, value, [tuple(pair) for pair in msgspec.msgpack.decode(headers) or ()], partition, offset, held_id
+    )
+
+
+def add(db: Database, holds: Sequence[Hold]) -> None:
+    """Hold messages, in this order. One that was held before keeps its place, its age and its original."""
+    fields = "state, cause, error, traceback, trace_id, claimed, ordered, stream, key, type, event_id, version"
+    new, again = [], []
+    for hold in holds:
+        message, record = hold.message, record_of(hold.message)
+        texts = [text and storable(text) for text in (hold.cause, hold.error, hold.traceback, hold.trace_id)]
+        row = (
+            *(hold.state, *texts, hold.claimed, hold.claimed or hold.ordered),
+            *(storable(message.stream)[:300], line_key(message.ordering_key)),
+            storable(message.type) if isinstance(message, RawEvent) else None,
+            message.event_id,
+            message.version if isinstance(message, Change) else None,
+        )
+        if held_id := getattr(record, "held_id", None):
+            again.append((*row, held_id))
+        else:
+            new.append(row + raw_columns(record))
+    with db.conn.cursor() as cursor:
+        if again:
+            cursor.executemany(
+                db.text(f"update @.held set ({fields}) = ({', '.join(['%s'] * 12)}) where id = %s"), again
+            )
+        if new:
+            with cursor.copy(db.text(f"copy @.held ({fields}, {RAW_COLUMNS}) from stdin")) as copy:
+                for row in new:
+                    copy.write_row(row)
+
+
+def first_held(db: Database, lines: Iterable[tuple[str, str]]) -> dict[tuple[str, str], int]:
+    """For each stream and key that has messages in line, the id of the first."""
+    lines = list(lines)
+    found = db.rows(
+        """select place, id from unnest($1::text[], $2::text[]) with ordinality as line (stream, key, place),
+           lateral (select id from @.held h where (h.key, h.stream) = (line.key, line.stream)
+                    and state <> 'releasing' and ordered order by id limit 1) as first""",
+        array([stream for stream, _ in lines]),
+        array([key if len(key) <= 300 else line_key(key) for _, key in lines]),
+    )
+    return {lines[place - 1]: first for place, first in found}
+
+
+def take_releasable(db: Database, after: int, rows: int, size: int) -> list[StoredRecord]:
+    """Take the next messages that nothing stands in front of. Those that are not held again go with `finish_release`."""
+    taken = db.rows(
+        f"""with next as (
+                select id, octet_length(raw_value) as size from @.held h
+                where state <> 'dead' and id > $1
+                  and not exists (select from @.halts where stream = h.stream)
+                  and not (ordered and exists (select from @.held ahead
+                                               where ahead.key = h.key and ahead.stream = h.stream and ahead.id < h.id
+                                                 and ahead.state = 'dead' and ahead.ordered offset 0))
+                order by id limit $2),
+            fitting as (select id from (select id, sum(size) over (order by id) - size as earlier from next) as sized
+                        where coalesce(earlier, 0) < $3)
+            update @.held set state = 'releasing' where id = any (array(select id from fitting)) and state <> 'dead'
+            returning id, case when claimed then event_id end, {RAW_COLUMNS}""",
+        after,
+        rows,
+        size,
+    )
+    if claims := [row[1] for row in taken if row[1]]:
+        inbox.forget(db, claims)
+    return [stored_record(row[2:], row[0]) for row in sorted(taken, key=lambda row: row[0])]
+
+
+def finish_release(db: Database, records: Sequence[StoredRecord]) -> None:
+    ids = array([record.held_id for record in records])
+    db.run("delete from @.held where id = any ($1::bigint[]) and state = 'releasing'", ids)
+
+
+def any_in_line(db: Database) -> bool:
+    return bool(db.value("select exists (select from @.held where state <> 'dead')"))
+
+
+def give_up_on_blocked(db: Database, seconds: float) -> None:
+    """A change that is still blocked when the stream has got this far past it conflicts for good."""
+    db.run(
+        """update @.held set state = 'dead' where state = 'blocked'
+           and held_at < (select min(fence_at) from @.progress) - make_interval(secs => $1)""",
+        seconds,
+    )
+
+
+def groups(db: Database, condition: str = "true", *parameters: Any) -> list[Group]:
+    return db.structs(
+        Group,
+        f"""select state, stream, cause, count(*), min(held_at) as oldest from @.held where {condition}
+            group by 1, 2, 3 order by state <> 'dead', 4 desc, 2, 3""",
+        *parameters,
+    )
+
+
+def covered(db: Database, stream: str, keys: Sequence[Sequence[str]]) -> list[int]:
+    """For each key, the highest version that is held or that a person has discarded, or -1."""
+    names = [line_key(key_text(key)) for key in keys]
+    found = db.rows(
+        """select key, max(version) from (
+               select stream, key, version from @.held where key = any ($2::text[])
+               union all
+               select stream, key, version from @.held_trail where key = any ($2::text[]) and action = 'discard'
+           ) as known where stream = $1 and version is not null group by key""",
+        stream,
+        array(names),
+    )
+    highest = dict(found)
+    return [highest.get(name, -1) for name in names]

@@ -1,0 +1,127 @@
+"""One table's ledger: key -> version, event_id and raw image. It decides which changes are news."""
+
+from collections.abc import Sequence
+from enum import Enum
+from uuid import UUID
+
+import msgspec
+
+from tieout.messages import NO_IMAGE, Change
+from tieout.pg.arrays import array, arrays, unnest
+from tieout.pg.db import Database
+
+Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
+REPAIRED = UUID(int=0)  # the event_id of a repair: it has read the row itself, so no change of its version outranks it
+_EXACT_TYPES = {"bigint", "uuid", "date", "text", "character varying", "boolean", "bytea"}
+
+
+class Guard(Enum):
+    """When an incoming change `s` replaces the ledger's `l`."""
+
+    NEWER = f"s.version > l.version or s.version = l.version and l.event_id not in (s.event_id, '{REPAIRED}')"
+    # A held change may be in the ledger already, with only its projection still to do.
+    RELEASED = f"s.version > l.version or s.version = l.version and l.event_id is distinct from '{REPAIRED}'"
+    ALWAYS = "true"  # for a caller that has compared under the table's exclusive lock
+
+
+class Ledger:
+    """Writers of one key never race: a key lives in one partition, and any other writer locks the whole table."""
+
+    def __init__(self, table_id: int, key_types: Sequence[str]) -> None:
+        self.name = f"@.ledger_{table_id}"
+        self.key_types = key_types
+        self.keys = [f"k{number}" for number in range(1, len(key_types) + 1)]
+        # 1.0 and 1.00 are one key, but two texts, and so two partitions.
+        self.loose = any(type not in _EXACT_TYPES and not type.startswith("timestamp") for type in key_types)
+        self.same_key = " and ".join(f"l.{key} = s.{key}" for key in self.keys)
+        self.key_literals = f"array[{', '.join(f'concat(l.{key})' for key in self.keys)}]"
+        self.key_rows = unnest(key_types, self.keys)
+
+    def create(self, db: Database) -> None:
+        keys = ", ".join(f"{key} {type}" for key, type in zip(self.keys, self.key_types, strict=True))
+        db.run(
+            f"""create table {self.name} ({keys}, version bigint not null, event_id uuid, image text,
+                                          primary key ({", ".join(self.keys)})) with (fillfactor = 85)"""
+        )
+
+    def retype(self, db: Database) -> None:
+        for key, type in zip(self.keys, self.key_types, strict=True):
+            db.run(f"alter table {self.name} alter {key} type {type} using {key}::text::{type}")
+
+    def drop(self, db: Database) -> None:
+        db.run(f"drop table if exists {self.name}")
+
+    def key_arrays(self, keys: Sequence[Sequence[str]]) -> list[str]:
+        return arrays(keys, len(self.keys))
+
+    def parameters(self, changes: Sequence[Change]) -> list[str]:
+        """Images go as one text, split at a character that JSON never holds, which spares escaping their quotes."""
+        return [
+            *self.key_arrays([change.key for change in changes]),
+            array([change.version for change in changes]),
+            array([change.event_id for change in changes]),
+            b"\x1e".join([change.raw for change in changes]).decode(),
+        ]
+
+    def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
+        """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
+        keys, width = ", ".join(self.keys), len(self.keys)
+        stamps = f"{self.key_rows}, unnest(${width + 1}::bigint[]) as version, unnest(${width + 2}::uuid[]) as event_id"
+        incoming = f"select {stamps}, string_to_table(${width + 3}::text, chr(30), 'null') as image"
+        if self.loose:
+            incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"
+        written = db.run(
+            f"""merge into {self.name} l using ({incoming}) as s on {self.same_key}
+                when matched and ({guard.value}) then
+                    update set version = s.version, event_id = s.event_id, image = s.image
+                when not matched then insert values (s.*)""",
+            *parameters,
+        ).rowcount
+        if written in (0, len(changes)):
+            return changes if written else []
+        places = db.value(
+            f"""select json_agg(place)
+                from (select {stamps}, generate_series(0, cardinality(${width + 1}::bigint[]) - 1) as place) as s
+                join {self.name} l on {self.same_key}
+                where l.version = s.version and l.event_id is not distinct from s.event_id and age(l.xmin) <= 0""",
+            *parameters[:-1],
+        )
+        return [changes[place] for place in places]
+
+    def _lookup(self, columns: str) -> str:
+        """For each key in the parameters, in their order, these columns of its entry, or NULLs."""
+        places = "generate_series(1, cardinality($1::text[])) as place"
+        entry = f"select * from {self.name} l where {self.same_key} limit 1"
+        return f"select {columns} from (select {self.key_rows}, {places}) s left join lateral ({entry}) l on true order by place"
+
+    def versions(self, db: Database, keys: Sequence[Sequence[str]]) -> list[int | None]:
+        return db.column(self._lookup("l.version"), *self.key_arrays(keys))
+
+    def entries(self, db: Database, keys: Sequence[Sequence[str]], *, images: bool = True) -> list[Entry]:
+        columns = f"l.version, l.event_id, {'l.image' if images else 'null'}"
+        return db.rows(self._lookup(columns), *self.key_arrays(keys))
+
+    def remove(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        db.run(
+            f"delete from {self.name} l using (select {self.key_rows}) s where {self.same_key}", *self.key_arrays(keys)
+        )
+
+    def page(self, db: Database, table: str, after: Sequence[str] | None, rows: int, size: int) -> list[Change]:
+        """The next entries in key order: at most `rows`, and no more than one past `size` bytes."""
+        keys = ", ".join(self.keys)
+        bounds = ", ".join(f"${number}::text::{type}" for number, type in enumerate(self.key_types, 1))
+        found = db.rows(
+            f"""select {self.key_literals}, version, event_id, image
+                from (select *, sum(octet_length(image)) over (order by {keys} rows between unbounded preceding and 1 preceding)
+                                as earlier
+                      from (select * from {self.name} {f"where ({keys}) > ({bounds})" if after else ""}
+                            order by {keys} limit {rows}) as next) l
+                where coalesce(earlier, 0) < {size} order by {keys}""",
+            *(after or ()),
+        )
+        return [
+            Change(
+                1, "change", table, tuple(key), version, event_id, msgspec.Raw(image.encode()) if image else NO_IMAGE
+            )
+            for key, version, event_id, image in found
+        ]

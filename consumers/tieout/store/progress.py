@@ -1,0 +1,106 @@
+"""How far the target has got in each partition."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import msgspec
+import psycopg
+
+from tieout.errors import Outage
+from tieout.messages import Partition
+from tieout.pg.arrays import arrays
+from tieout.pg.db import Database
+
+log = logging.getLogger(__name__)
+
+
+class Progress(msgspec.Struct):
+    topic: str
+    partition: int
+    topic_id: str
+    next_offset: int
+    fence: int
+    fence_at: datetime | None
+    version: int
+    reached_at: datetime | None
+
+
+class Step(msgspec.Struct):
+    """What one batch covers of one partition."""
+
+    topic: str
+    partition: int
+    start: int
+    end: int
+    fence: int = 0
+    fence_at: datetime | None = None
+    version: int = 0
+    reached_at: datetime | None = None
+
+
+class Moved(Outage):
+    """The target is not where the batch starts: another consumer got there, or the target was restored."""
+
+
+def read(db: Database) -> list[Progress]:
+    return db.structs(Progress, "select * from @.progress order by topic, partition")
+
+
+def begin(db: Database, topic: str, topic_id: str, offsets: dict[int, int]) -> None:
+    """Start following a topic at these offsets, unless it is followed already."""
+    db.run(
+        """insert into @.progress (topic, topic_id, partition, next_offset)
+           select $1, $2, unnest($3::int[]), unnest($4::bigint[]) on conflict do nothing""",
+        topic,
+        topic_id,
+        list(offsets),
+        list(offsets.values()),
+    )
+
+
+def forget(db: Database, topic: str) -> None:
+    db.run("delete from @.progress where topic = $1", topic)
+
+
+def move(db: Database, at: Partition, offset: int) -> None:
+    db.run("update @.progress set next_offset = $3 where (topic, partition) = ($1, $2)", *at, offset)
+
+
+def advance(db: Database, steps: Sequence[Step]) -> None:
+    """Lock these partitions for the transaction, and move them on only if each stands where its step starts."""
+    moved = db.run(
+        """update @.progress p
+           set next_offset = s.finish, fence = greatest(p.fence, s.fence), fence_at = greatest(p.fence_at, s.fence_at),
+               version = greatest(p.version, s.version), reached_at = coalesce(s.reached_at, p.reached_at)
+           from unnest($1::text[], $2::int[], $3::bigint[], $4::bigint[], $5::bigint[], $6::timestamptz[],
+                       $7::bigint[], $8::timestamptz[])
+                as s (topic, partition, start, finish, fence, fence_at, version, reached_at)
+           where (p.topic, p.partition, p.next_offset) = (s.topic, s.partition, s.start)""",
+        *arrays([msgspec.structs.astuple(step) for step in steps], 8),
+    )
+    if moved.rowcount != len(steps):
+        raise Moved("The target's progress is not where this batch starts, so reading resumes from the target's")
+
+
+def take_over(db: Database, partitions: Iterable[Partition]) -> list[Progress]:
+    """Read the progress of partitions that are now ours, once no former owner is still writing to them.
+
+    A frozen consumer would keep its lock for ever. Ending its session is always safe: its batch rolls back.
+    """
+    ours = "(topic, partition) in (select unnest($1::text[]), unnest($2::int[]))"
+    wanted = arrays(list(partitions), 2)
+    try:
+        with db.transaction():
+            db.run("set local lock_timeout = '5s'")
+            db.run(f"select from @.progress where {ours} for update", *wanted)
+    except psycopg.errors.LockNotAvailable:
+        log.warning("Ending the session of a consumer that has lost its partitions and still locks them")
+        db.run(
+            f"""select pg_terminate_backend(pid) from pg_stat_activity
+                where application_name = current_setting('application_name')
+                  and backend_xid in (select xmax from @.progress where {ours})""",
+            *wanted,
+        )
+        raise
+    return read(db)

@@ -1,0 +1,198 @@
+"""Writes images into the user's own table."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from tieout.pg.arrays import arrays, unnest
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database, literal, quote, quote_all
+from tieout.store.ledger import Ledger
+from tieout.tables import INTEGERS, NUMBERS, Column, Table
+
+Columns = tuple[str, ...]
+
+
+class Rows(msgspec.Struct):
+    """Statement parameters for a set of changes."""
+
+    gone: list[str] | None  # the keys of deleted rows
+    live: dict[Columns, list[str]]  # by the target columns that their images can fill
+
+
+class _Statements(msgspec.Struct):
+    drop_unwanted: str | None
+    renumber: str | None
+    rewrite: str
+    merge: str
+
+
+class Projection:
+    def __init__(self, table: Table, ledger: Ledger) -> None:
+        self.table = table
+        self._ledger = ledger
+        self._target = qualified(table.target)
+        self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
+        self._statements: dict[Columns, _Statements] = {}
+        self._mark, self._unmark = "", ""
+        if mark := table.settings.mark_deleted:
+            boolean = table.target.column(mark).category == "B"
+            self._mark, self._unmark = ("true", "false") if boolean else ("now()", "null")
+
+    def rows(self, gone: Sequence[Sequence[str]], live: dict[Columns, list[tuple[str | None, ...]]]) -> Rows:
+        """Each row of `live` holds the values of `table.inputs(columns)`."""
+        return Rows(
+            self._ledger.key_arrays(gone) if gone else None,
+            {columns: arrays(values, 0) for columns, values in live.items() if values},
+        )
+
+    def write(self, db: Database, rows: Rows, *, rewrite: bool = False) -> None:
+        """With `rewrite`, rows leave the table before any returns, which lets them swap unique values."""
+        with self._as_replica(db):
+            if rows.gone:
+                keys = self._key_select([f"_{number}" for number in range(len(self.table.key))])
+                db.run(self._delete(f"select {keys} from ({_literals(len(self.table.key))}) as literals"), *rows.gone)
+            for columns, parameters in rows.live.items():
+                statements = self._for(columns)
+                first = statements.rewrite if rewrite else statements.renumber
+                for statement in filter(None, (statements.drop_unwanted, first, statements.merge)):
+                    db.run(statement, *parameters)
+
+    def truncate(self, db: Database, version: int) -> None:
+        """Remove every row, and every ledger entry, older than `version`."""
+        keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
+        with self._as_replica(db):
+            db.run(
+                self._delete(f"select {keys} from {self._ledger.name} where version < $1 and image is not null"),
+                version,
+            )
+        db.run(f"delete from {self._ledger.name} where version < $1", version)
+
+    def check(self, db: Database) -> None:
+        """Have PostgreSQL check every statement, on no rows."""
+        columns = tuple(self.table.mapping)
+        self.write(db, Rows(self._ledger.key_arrays([]), {columns: arrays([], len(self.table.inputs(columns)))}))
+
+    @contextlib.contextmanager
+    def _as_replica(self, db: Database) -> Iterator[None]:
+        """Children arrive before their parents, so foreign keys are off, as for PostgreSQL's own subscribers."""
+        if self.table.target.has_foreign_keys:
+            db.run("set local session_replication_role = replica")
+        yield  # after an error, the caller's rollback puts the setting back
+        if self.table.target.has_foreign_keys:
+            db.run("set local session_replication_role = default")
+
+    def _key_select(self, literals: Sequence[str]) -> str:
+        table = self.table
+        return ", ".join(
+            f"{_convert(text, origin, table.target.column(name))} as {quote(name)}"
+            for text, origin, name in zip(literals, table.key_columns, table.target_key, strict=True)
+        )
+
+    def _delete(self, keys: str) -> str:
+        if not self._mark:
+            return f"delete from {self._target} t using ({keys}) s where {self._same_key}"
+        mark = quote(self.table.settings.mark_deleted or "")
+        return f"update {self._target} t set {mark} = {self._mark} from ({keys}) s where {self._same_key} and {live(self.table)}"
+
+    def _for(self, columns: Columns) -> _Statements:
+        if columns not in self._statements:
+            self._statements[columns] = self._compose(columns)
+        return self._statements[columns]
+
+    def _compose(self, columns: Columns) -> _Statements:
+        table = self.table
+        inputs = table.inputs(columns)
+        text = {name: f"_{number}" for number, name in enumerate(inputs)}
+        typed = ", ".join(f"{text[name]}::{table.source.column(name).portable} as {quote(name)}" for name in inputs)
+        images = f"({_literals(len(inputs))}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
+        wanted = f"({table.settings.where or 'true'}\n)"
+
+        converted, checked = [], []
+        for number, name in enumerate(columns):
+            origin, column, value = table.mapping[name], table.target.column(name), f"v{number}"
+            if table.is_plain(name):
+                source = table.source.column(origin)
+                converted.append(f"{_convert(text[origin], source, column)} as {value}, {text[origin]} as t{number}")
+                checked.append(f"{_fitted(value, f't{number}', source, column)} as {quote(name)}")
+            else:
+                converted.append(f"({origin}\n)::{column.base} as {value}")
+                checked.append(f"{value} as {quote(name)}")
+        written = list(columns)
+        if table.settings.mark_deleted:
+            written.append(table.settings.mark_deleted)
+            checked.append(f"{self._unmark}::{table.target.column(written[-1]).base} as {quote(written[-1])}")
+        # OFFSET 0 keeps each literal from being parsed once for every mention.
+        rows = (
+            f"select {', '.join(checked)} from (select {', '.join(converted)} from {images} where {wanted} offset 0) v"
+        )
+
+        fixed = [name for name in written if table.target.column(name).always_identity]
+        keys = () if self._ledger.loose else table.target_key
+        assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in written if name not in (*fixed, *keys))
+        merge = f"""merge into {self._target} t using ({rows}) s on {self._same_key}
+                    when matched then {f"update set {assignments}" if assignments else "do nothing"}
+                    when not matched then
+                        insert ({quote_all(written)}) overriding system value values ({quote_all(written, "s.")})"""
+        # An identity that is GENERATED ALWAYS can be inserted, but not updated.
+        renumbered = " or ".join(
+            f"t.{quote(name)} <> s.{quote(name)}" for name in fixed if name not in table.target_key
+        )
+        unwanted = (
+            f"select {self._key_select([text[name] for name in table.key])} from {images} where {wanted} is not true"
+        )
+        return _Statements(
+            self._delete(unwanted) if table.settings.where else None,
+            self._rewrite(rows, written, renumbered) if renumbered else None,
+            self._rewrite(rows, written, "true"),
+            merge,
+        )
+
+    def _rewrite(self, rows: str, written: list[str], condition: str) -> str:
+        """Delete the rows and insert them again, keeping the columns that we do not map."""
+        kept = [
+            column.name for column in self.table.target.columns if column.name not in written and not column.generated
+        ]
+        returned = ", ".join(["s.*", *(f"t.{quote(name)}" for name in kept)])
+        return f"""with removed as (delete from {self._target} t using ({rows}) s
+                                    where {self._same_key} and ({condition}) returning {returned})
+                   insert into {self._target} ({quote_all([*written, *kept])}) overriding system value
+                   select * from removed where (select count(*) from removed) > 0"""
+
+
+def live(table: Table) -> str:
+    """The condition that a row `t` of the replica is not marked as deleted."""
+    if not (mark := table.settings.mark_deleted):
+        return "true"
+    return f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}"
+
+
+def _literals(width: int) -> str:
+    return "select " + unnest(["text"] * width, [f"_{number}" for number in range(width)])
+
+
+def _narrows(source: Column, target: Column) -> bool:
+    """Whether both are numbers, or both times, of different types: a cast between those can drop digits."""
+    pair = {source.base, target.base}
+    return len(pair) == 2 and (pair <= NUMBERS or source.category == target.category == "D")
+
+
+def _convert(text: str, source: Column, target: Column) -> str:
+    if _narrows(source, target) and (target.base in INTEGERS or target.category == "D"):
+        return f"{text}::{source.base}::{target.base}"  # '5.00' is no integer, but 5.00 fits one
+    return f"{text}::{target.base}"
+
+
+def _fitted(value: str, text: str, source: Column, target: Column) -> str:
+    """`value`, or an error if storing it would change it: PostgreSQL rounds to a column's size in silence."""
+    stored = f"{value}::{target.sized}"
+    if _narrows(source, target):
+        common = "numeric" if source.base in NUMBERS else source.base
+        changed = f"{stored}::text::{common} <> {text}::{common}"
+    elif target.builtin and target.sized != target.base:
+        changed = f"{stored} <> {value}"
+    else:
+        return value
+    refusal = f"@.misfit({literal(target.name)}, {text}, {literal(target.sized)})::{target.base}"
+    return f"case when {changed} then {refusal} else {value} end"

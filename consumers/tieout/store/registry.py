@@ -1,0 +1,123 @@
+"""The replicated tables as set up in the target. Consumers follow this, and not their own copy of the configuration."""
+
+import functools
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+
+from tieout.errors import ConfigError, nearest
+from tieout.pg.arrays import array
+from tieout.pg.create import collate
+from tieout.pg.db import Database
+from tieout.store.ledger import Ledger
+from tieout.store.projection import Projection
+from tieout.tables import INTEGERS, Table
+
+
+class Replica(msgspec.Struct, dict=True):
+    name: str
+    id: int
+    spec: Table
+    revision: int
+    key_types: list[str]
+    born: int
+    floor: int
+    captured: bool
+    loaded: bool
+    load_cursor: list[str] | None
+    loaded_rows: int
+    storage: str | None
+    doubt: str | None
+    doubted_at: datetime | None
+    removed: bool
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.id, self.key_types)
+
+    @functools.cached_property
+    def projection(self) -> Projection:
+        return Projection(self.spec, self.ledger)
+
+
+def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
+    replicas = db.structs(Replica, "select * from @.tables where $1 or not removed order by name", removed)
+    return {replica.name: replica for replica in replicas}
+
+
+def require(db: Database, name: str) -> Replica:
+    replicas = read(db)
+    if name not in replicas:
+        remedy = nearest(name, replicas) or " Add it to tieout.toml, and run: tieout setup"
+        raise ConfigError(f"The table {name!r} is not set up.{remedy}")
+    return replicas[name]
+
+
+def lock(db: Database, names: Iterable[str], exclusive: Iterable[str]) -> None:
+    """Stream batches share a table. Whatever else writes to it, or changes how it is written, has it alone."""
+    db.run(
+        """select case when name = any ($3::text[]) then pg_advisory_xact_lock(key) else pg_advisory_xact_lock_shared(key) end
+           from unnest($2::text[]) as name, hashtextextended($1 || ' table ' || name, 0) as key""",
+        db.schema,
+        array(sorted(names)),
+        array(list(exclusive)),
+    )
+
+
+def _key_types(db: Database, table: Table) -> list[str]:
+    types = []
+    for column in table.key_columns:
+        if column.base in INTEGERS:
+            types.append("bigint")  # so that widening the key needs no new ledger
+        elif column.builtin or (column.category != "E" and db.value("select to_regtype($1)", column.base)):
+            types.append(column.base + collate(db, column))
+        else:
+            types.append("text")
+    return types
+
+
+def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None:
+    """Add a table, or change it, in the caller's transaction."""
+    spec, key_types = msgspec.json.encode(table).decode(), _key_types(db, table)
+    lock(db, [table.name], [table.name])
+    if old and not old.removed:
+        db.run(
+            "update @.tables set spec = $2, key_types = $3, revision = revision + 1 where id = $1",
+            old.id,
+            spec,
+            key_types,
+        )
+        before = old.spec
+        if (before.source.columns, before.mapping, before.settings.where) != (
+            table.source.columns,
+            table.mapping,
+            table.settings.where,
+        ):
+            doubt(db, table.name, "its columns or their mapping changed")
+        if key_types != old.key_types:
+            Ledger(old.id, key_types).retype(db)
+        return
+    db.run("delete from @.tables where name = $1", table.name)
+    table_id = db.value(
+        """insert into @.tables (name, spec, key_types, born, floor, revision) values ($1, $2, $3, $4, $4, $5)
+           returning id""",
+        table.name,
+        spec,
+        key_types,
+        born,
+        old.revision + 1 if old else 1,
+    )
+    Ledger(table_id, key_types).create(db)
+
+
+def remove(db: Database, replica: Replica) -> None:
+    """Stop replicating a table. Its row stays, so that changes still on their way are known to be unwanted."""
+    lock(db, [replica.name], [replica.name])
+    db.run("update @.tables set removed = true, revision = revision + 1 where id = $1", replica.id)
+    replica.ledger.drop(db)
+
+
+def doubt(db: Database, name: str, reason: str) -> None:
+    """Make a table unverified until a full reconciliation that starts after this."""
+    db.run("update @.tables set doubt = $2, doubted_at = clock_timestamp() where name = $1", name, reason)

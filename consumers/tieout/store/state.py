@@ -1,0 +1,89 @@
+"""The pipeline's schema in the target, its one row of state, and its halts."""
+
+from datetime import datetime
+from uuid import UUID
+
+import msgspec
+
+from tieout.errors import ConfigError, Gap, Halt, StandingHalt, redact
+from tieout.pg import scripts
+from tieout.pg.db import Database
+
+FORMAT = 1
+PIPELINE = "pipeline"  # the stream name of a halt that stops everything
+
+
+class State(msgspec.Struct):
+    format: int
+    id: UUID
+    source: str | None
+    audited: int
+    audited_at: datetime | None
+    fenced: str | None
+    missing: int
+    scheduled_at: datetime
+    inbox_horizon: datetime | None
+
+
+class Halted(msgspec.Struct):
+    stream: str
+    cause: str
+    needs_heal: bool
+    since: datetime
+
+
+def migrate(db: Database) -> None:
+    with db.locked("migrate"), db.transaction():
+        found = db.value("select format from @.pipeline") if db.exists() else 0
+        scripts.check_version("target", found, FORMAT)
+        path = db.value("show search_path")
+        for step in range(found + 1, FORMAT + 1):
+            db.conn.execute(scripts.render(__package__, f"schema_{step}.sql", schema=db.schema).encode())
+        db.run("select set_config('search_path', $1, true)", path)
+
+
+def read(db: Database) -> State:
+    if not db.exists():
+        raise ConfigError("This pipeline is not set up in the target. Run: tieout setup")
+    scripts.check_version("target", db.value("select format from @.pipeline"), FORMAT)
+    return db.structs(State, "select * from @.pipeline")[0]
+
+
+def halts(db: Database) -> list[Halted]:
+    return db.structs(Halted, "select * from @.halts order by since")
+
+
+def halt(db: Database, stream: str, cause: str, *, needs_heal: bool = False) -> None:
+    db.run(
+        """insert into @.halts as h (stream, cause, needs_heal) values ($1, $2, $3)
+           on conflict (stream) do update set cause = $2, needs_heal = $3 where not h.needs_heal and h.cause <> $2""",
+        stream,
+        storable(cause),
+        needs_heal,
+    )
+
+
+def record(db: Database, error: Halt) -> None:
+    """Halt the pipeline. A halt that was read from the target is not written back: it may have been lifted since."""
+    if not isinstance(error, StandingHalt):
+        with db.transaction():
+            halt(db, PIPELINE, str(error), needs_heal=isinstance(error, Gap))
+
+
+def require_running(db: Database) -> None:
+    if cause := db.value("select cause from @.halts where stream = $1", PIPELINE):
+        raise StandingHalt(cause)
+
+
+def lift(db: Database, stream: str) -> None:
+    db.run("delete from @.halts where stream = $1", stream)
+
+
+def lift_for_new_code(db: Database) -> None:
+    """A consumer that starts may bring the fix. If it does not, the same message halts it again."""
+    db.run("delete from @.halts where not needs_heal and stream not like 'table %'")
+
+
+def storable(text: str) -> str:
+    """Text from an error, fit for a text column: no secret, no NUL, no lone surrogate."""
+    return redact(text).replace("\0", "\\0").encode(errors="backslashreplace").decode()

@@ -1,0 +1,12 @@
+-- What the role in source.dsn needs when it does not own our schemas, besides SELECT on the captured tables.
+-- It reads the messages, writes fences, and prunes what has been accounted for.
+--   psql -1 -v ON_ERROR_STOP=1 -v name=erp -v role=tieout -f grant_consumer.sql
+\set schema tieout_capture_ :name
+grant usage on schema tieout, :"schema" to :"role";
+grant execute on function :"schema".fence to :"role";
+grant select on tieout.versions, :"schema".pipeline, :"schema".captured, :"schema".fences to :"role";
+grant select, usage on :"schema".versions to :"role";
+grant select, insert, update on :"schema".topics to :"role";
+grant select, update (accounted) on tieout.pipelines to :"role";
+grant select, delete on tieout.outbox, :"schema".changelog, :"schema".oversize to :"role";
+grant insert on tieout.outbox_archive to :"role";

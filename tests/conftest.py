@@ -1,0 +1,41 @@
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import pipeline as support  # noqa: E402
+from tests.support.stack import running, turn  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def session_stack():
+    with running() as stack:
+        yield stack
+
+
+@pytest.fixture
+def stack(session_stack, request):
+    disruptive = request.node.get_closest_marker("disruptive") is not None
+    with turn(session_stack, alone=disruptive):
+        yield session_stack
+
+
+@pytest.fixture
+def pipelines(stack, tmp_path):
+    """Makes pipelines, and removes them afterwards, last first."""
+    with contextlib.ExitStack() as made:
+        yield lambda **options: made.enter_context(support.pipeline(stack, tmp_path, **options))
+        stack.up()  # a test that failed may have left a service down
+
+
+@pytest.fixture
+def p(pipelines):
+    """A pipeline with two empty databases and no configuration yet."""
+    return pipelines()

@@ -1,0 +1,230 @@
+"""A pipeline with databases, topics and a connector of its own, driven as a user drives it. Benchmarks use it too."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import textwrap
+import time
+
+import psycopg
+
+from tieout import config as configuration
+from tieout.admin import status
+from tieout.admin.setup import Setup
+from tieout.kafka.cluster import Cluster
+from tieout.kafka.connect import Connect
+from tieout.pg.db import Database, quote
+from tieout.sources import capture
+
+STREAM = """
+[kafka]
+"bootstrap.servers" = "${TIEOUT_KAFKA}"
+"session.timeout.ms" = 6000
+[connect]
+url = "${TIEOUT_CONNECT_URL}"
+"""
+
+
+def eventually(probe, expected=True, seconds=60):
+    """Wait until `probe()` gives what is expected, and fail with what it gave last."""
+    deadline = time.monotonic() + seconds
+    while True:
+        found = probe()
+        if (bool(found) if expected is True else found) == expected:
+            return found
+        assert time.monotonic() < deadline, f"after {seconds} s it was {found!r}, not {expected!r}"
+        time.sleep(0.05)
+
+
+class Sql:
+    """One database. Calling it runs SQL and returns the last statement's rows."""
+
+    def __init__(self, server, name, options=""):
+        self.server, self.name, self.dsn = server, name, server.dsn(name)
+        with psycopg.connect(server.dsn(), autocommit=True) as conn:
+            conn.execute(f"create database {quote(name)} {options}")
+        self._conn = None
+
+    def __call__(self, statement, *parameters):
+        if self._conn is None or self._conn.closed:
+            self._conn = self.connect(autocommit=True)
+        cursor = self._conn.execute(statement, parameters or None, prepare=False)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall() if cursor.description else []
+
+    def one(self, statement, *parameters):
+        rows = self(statement, *parameters)
+        return rows[0][0] if rows else None
+
+    def connect(self, **options):
+        return psycopg.connect(self.dsn, **options)
+
+    def texts(self, table):
+        """Every row as PostgreSQL prints it, under settings that lose nothing."""
+        with Database(self.dsn, "test", "none") as db:
+            return sorted(db.column(f"select row(t.*)::text from {table} t"))
+
+    def disconnect(self):
+        if self._conn:
+            self._conn.close()
+
+    def drop(self):
+        self.disconnect()
+        with psycopg.connect(self.server.dsn(), autocommit=True) as conn:
+            conn.execute(f"drop database if exists {quote(self.name)} with (force)")
+
+
+class Pipeline:
+    def __init__(self, stack, folder, *, source=None, target=None, source_options="", target_options=""):
+        """`source` and `target` are another pipeline's databases, to share."""
+        self.stack = stack
+        self.name = f"t{secrets.token_hex(4)}"
+        self.folder = folder / self.name
+        self.folder.mkdir()
+        self.source = source or Sql(stack.source, self.name, source_options)
+        self.target = target or Sql(stack.target, self.name, target_options)
+        self._own = [db for db in (self.source, self.target) if db not in (source, target)]
+        self.env = stack.env() | {"TIEOUT_SOURCE_DSN": self.source.dsn, "TIEOUT_TARGET_DSN": self.target.dsn}
+        self.state, self.capture = f"tieout_state_{self.name}", f"tieout_capture_{self.name}"
+        self.processes = []
+        self.connectors = [f"tieout-{self.name}"]
+        self.topics = [f"{self.name}.changes", f"{self.name}.events"]
+
+    def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True):
+        """Write tieout.toml: `top` goes above the first section, and `sections` below the services'."""
+        if handlers is not None:
+            (self.folder / "handlers.py").write_text("import tieout\napp = tieout.App()\n" + textwrap.dedent(handlers))
+        parts = [
+            f'name = "{self.name}"',
+            textwrap.dedent(top),
+            'handlers = "handlers:app"' if (self.folder / "handlers.py").exists() else "",
+            '[source]\ndsn = "${TIEOUT_SOURCE_DSN}"' if source else "",
+            '[target]\ndsn = "${TIEOUT_TARGET_DSN}"' if target else "",
+            stream,
+            textwrap.dedent(sections),
+        ]
+        (self.folder / "tieout.toml").write_text("\n".join(parts))
+        return self
+
+    @property
+    def config(self):
+        before = dict(os.environ)
+        os.environ.update(self.env)
+        try:
+            return configuration.load(self.folder / "tieout.toml")
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+    def setup(self, **options):
+        """What `tieout setup` does, without the cost of a process."""
+        Setup(self.config, lambda _: None, **options).run()
+        return self
+
+    def cli(self, *arguments, status=0, env=None, input=""):
+        """Run a command, check its exit status, and return all that it printed."""
+        done = self._run(arguments, status, env, input)
+        return done.stdout + done.stderr
+
+    def json(self, *arguments, status=0):
+        return json.loads(self._run([*arguments, "--json"], status, None, "").stdout)
+
+    def _run(self, arguments, status, env, input):
+        command = [sys.executable, "-m", "tieout", *map(str, arguments)]
+        variables = os.environ | self.env | (env or {})
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True, input=input)
+        assert status in (None, done.returncode), f"status {done.returncode}:\n{done.stdout}{done.stderr}"
+        assert '/tieout/cli/__init__.py", line' not in done.stderr, done.stderr
+        return done
+
+    def drain(self, status=0, **options):
+        return self.cli("run", "--until-idle", status=status, **options)
+
+    def start(self, *arguments, env=None):
+        """Start `tieout run` in the background. Its output is in `process.log`."""
+        log = self.folder / f"consumer{len(self.processes)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "tieout", "run", *arguments],
+                cwd=self.folder,
+                env=os.environ | self.env | (env or {}),
+                stdout=output,
+                stderr=output,
+            )
+        process.log = log
+        self.processes.append(process)
+        return process
+
+    def emit(self, *events):
+        """Each event is (aggregate, key, type, payload). They share one transaction."""
+        rows = json.dumps(
+            [[aggregate, str(key), type, json.dumps(payload)] for aggregate, key, type, payload in events]
+        )
+        return [
+            row[0]
+            for row in self.source(
+                "select tieout.emit(e->>0, e->>1, e->>2, e->>3) from json_array_elements(%s) e", rows
+            )
+        ]
+
+    def status(self):
+        return status.gather(self.config)
+
+    def problems(self):
+        return " ".join(problem.text for problem in self.status().problems)
+
+    def held(self):
+        return self.target(f"select state, key from {self.state}.held order by id")
+
+    def agrees(self, *tables):
+        return all(self.source.texts(table) == self.target.texts(table) for table in tables)
+
+    def assert_agrees(self, *tables):
+        for table in tables:
+            assert self.target.texts(table) == self.source.texts(table)
+
+    @property
+    def connect(self):
+        return Connect(self.env["TIEOUT_CONNECT_URL"], self.connectors[0])
+
+    @property
+    def cluster(self):
+        bare = {"name": self.name, "subscribe": ["none"], "target": {"dsn": ""}}
+        return Cluster(
+            configuration.parse(bare | {"kafka": {"bootstrap.servers": self.env["TIEOUT_KAFKA"]}}, self.folder)
+        )
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        for name in self.connectors:
+            Connect(self.env["TIEOUT_CONNECT_URL"], name).delete()
+        if self.source in self._own:
+            with Database(self.source.dsn, "source", self.capture) as db:
+                for slot in db.column(
+                    "select slot_name::text from pg_replication_slots where database = current_database()"
+                ):
+                    capture.drop_slot(db, slot)
+        for db in self._own:
+            db.drop()
+        cluster = self.cluster
+        for topic in cluster.topics(self.topics):
+            cluster.delete(topic)
+
+    def logs(self):
+        return "\n".join(f"--- {process.log.name}\n{process.log.read_text()[-3000:]}" for process in self.processes)
+
+
+@contextlib.contextmanager
+def pipeline(stack, folder, **options):
+    made = Pipeline(stack, folder, **options)
+    try:
+        yield made
+    finally:
+        print(made.logs())
+        made.close()
