@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
 
 test: lint
 	$(BIN)/pytest
+
+test-ops: .venv/ready
+	scripts/ops-tools
+	$(BIN)/pytest -o addopts=--import-mode=importlib tests/ops
+
+chaos: .venv/ready
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

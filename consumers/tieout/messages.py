@@ -114,6 +114,8 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     at: datetime | None = None
     traceparent: str | None = None
     fence: int = 0
+    snapshot: bool = False  # read by a connector's snapshot: its offset places it, and its position does not
+    partial: bool = False  # a column that the image lacks is unchanged
     record: Any = None
 
     @property
@@ -142,6 +144,18 @@ class Unreadable(msgspec.Struct):
 
 
 Message = RawEvent | Change | Unreadable
+
+
+def log_version(position: int, offset: int, millis: int) -> int:
+    """The version of a change from a database's log: its position there, then its Kafka offset to break ties.
+
+    Its source time rides in the lowest bits, where it orders nothing, to show up a log whose positions start again.
+    """
+    return position << 112 | offset << 48 | millis & (1 << 48) - 1
+
+
+def split_log_version(version: int) -> tuple[int, int, int]:
+    return version >> 112, version >> 48 & (1 << 64) - 1, version & (1 << 48) - 1
 
 
 def table_stream(table: str) -> str:

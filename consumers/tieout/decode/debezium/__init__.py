@@ -1,0 +1,1 @@
+"""Ordinary Debezium envelopes, from any of its connectors, in JSON or Avro."""

@@ -1,0 +1,1 @@
+"""Monitoring configuration. This file lets the package load Jaeger's as a resource."""
