@@ -1,0 +1,183 @@
+"""Debezium's change envelopes, as changes."""
+
+from datetime import UTC, datetime
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from tieout import avro
+from tieout.decode.debezium.formats import Reader, Schemas
+from tieout.decode.debezium.logical import Schema
+from tieout.decode.debezium.positions import POSITIONS, Source
+from tieout.decode.debezium.rows import MALFORMED, UNCHANGED, Columns, Described, Hints, Row, Undescribed
+from tieout.errors import BadMessage, Drift
+from tieout.messages import NO_IMAGE, Change, Record, log_version
+
+__all__ = ["Description", "EnvelopeDecoder", "Hints"]
+
+_encode = msgspec.json.Encoder().encode
+_WITH_IMAGE = ("c", "u", "r")
+
+
+class Description(msgspec.Struct, frozen=True):
+    columns: tuple[tuple[str, str | None], ...]  # name and PostgreSQL type, which a message with no schema may not give
+    key: tuple[str, ...]
+
+
+class _Heartbeat(msgspec.Struct, forbid_unknown_fields=True):
+    ts_ms: int
+
+
+def _value_layout(hints: Hints, schema: Schema | None) -> tuple[Any, Columns]:
+    columns: Columns = Undescribed(hints, hints.exclude)
+    if schema and (after := schema.child("after")):
+        source = schema.child("source")
+        connector = ((source and source.name) or "").removeprefix("io.debezium.connector.").partition(".")[0]
+        columns = Described(hints, after, connector, hints.exclude)
+    fields = {"op": str, "source": Source, "after": columns.type, "ts_ms": int}  # `before` is skipped unread
+    return msgspec.defstruct("Envelope", [(name, type | None, None) for name, type in fields.items()]), columns
+
+
+def _key_layout(hints: Hints, connector: str, schema: Schema | None) -> tuple[Any, Columns]:
+    columns = Described(hints, schema, connector, ()) if schema else Undescribed(hints, ())
+    return columns.type, columns
+
+
+class EnvelopeDecoder:
+    """Decodes one table's topic. It raises only BadMessage, Drift and, when the registry is away, Outage."""
+
+    def __init__(self, hints: Hints, schemas: Schemas | None) -> None:
+        self._hints, self._table = hints, hints.table
+        self._values = Reader(partial(_value_layout, hints), schemas, avro.VALUE_HEADER)
+        self._heartbeats = Reader(lambda _: (_Heartbeat, Undescribed(hints, ())), schemas, avro.VALUE_HEADER)
+        self._keys = {name: Reader(partial(_key_layout, hints, name), schemas, avro.KEY_HEADER) for name in POSITIONS}
+        self._last_time = (0, datetime.fromtimestamp(0, UTC))
+
+    def decode(self, record: Record) -> Change | None:
+        """None for a record that carries no change: a tombstone, a heartbeat or a logical message."""
+        try:
+            envelope, columns = self._open(record)
+            return None if envelope is None else self._change(record, envelope, columns)
+        except MALFORMED as error:
+            raise self._malformed(error) from None
+
+    def describe(self, record: Record) -> Description | None:
+        """None for a record that does not show both the columns and the key."""
+        try:
+            envelope, columns = self._open(record)
+            if envelope is None or envelope.op == "t" or not (types := columns.types(envelope.after)):
+                return None
+            key, _ = self._key(record, envelope.source.connector)
+            return Description(tuple(types.items()), self._key_names(key))
+        except MALFORMED as error:
+            raise self._malformed(error) from None
+
+    def _malformed(self, error: Exception) -> BadMessage:
+        return BadMessage(f"Not a Debezium change to {self._table}: {str(error)[:300]}. Edit or discard the record.")
+
+    def _open(self, record: Record) -> tuple[Any, Any]:
+        value = record.value()
+        if value is None:
+            return None, None
+        envelope, columns = self._values.read(value, record)
+        if envelope is None or envelope.op == "m":
+            return None, None
+        if envelope.op is None or envelope.source is None:
+            try:
+                self._heartbeats.read(value, record)
+            except msgspec.ValidationError:
+                raise ValueError(
+                    "it has no `op` or no `source`, as after the ExtractNewRecordState transform"
+                ) from None
+            return None, None
+        if envelope.source.connector not in POSITIONS:
+            raise ValueError(f"its connector is not one of {', '.join(POSITIONS)}")
+        return envelope, columns
+
+    def _change(self, record: Record, envelope: Any, columns: Columns) -> Change:
+        op, source = envelope.op, envelope.source
+        snapshot, millis = op == "r", source.ts_ms
+        position = POSITIONS[source.connector](source, snapshot)
+        if position is None and not snapshot:
+            raise ValueError("its `source` has no position in the log")
+
+        key = () if op == "t" else self._key_literals(record, source.connector)
+        raw, partial = NO_IMAGE, False
+        if op in _WITH_IMAGE:
+            if envelope.after is None:
+                raise ValueError("it has no `after`")
+            row = columns.literals(envelope.after)
+            if not snapshot and not UNCHANGED.isdisjoint(row.values()) and _may_omit(record, op, source):
+                row, partial = {name: value for name, value in row.items() if value not in UNCHANGED}, True
+            image = _encode(row)
+            if b"\\u0000" in image:
+                self._refuse_nul(row)
+            raw = msgspec.Raw(image)
+        elif op != "d" and op != "t":
+            raise ValueError("its `op` is not known")
+
+        # The envelope's own time differs when a change is sent again, but it alone tells one snapshot from the next.
+        identity = _encode((self._table, op, position, source.row, millis, snapshot and envelope.ts_ms, key, raw))
+        last_millis, at = self._last_time
+        if millis != last_millis:
+            at = datetime.fromtimestamp(millis / 1000, UTC)
+            self._last_time = millis, at
+        offset = record.offset()
+        return Change(
+            1,
+            "truncate" if op == "t" else "change",
+            self._table,
+            key,
+            log_version(position or 0, offset if offset > 0 else 0, millis),
+            msgspec.convert(blake2b(identity, digest_size=16).digest(), UUID),
+            raw,
+            at,
+            snapshot=snapshot,
+            partial=partial,
+        )
+
+    def _key(self, record: Record, connector: str) -> tuple[Row, Columns]:
+        data = record.key()
+        key, columns = self._keys[connector].read(data, record) if data else (None, None)
+        if not key or columns is None:
+            raise Drift(
+                f"The records of {self._table} have no key. Give the table a primary key, or set message.key.columns "
+                "on the connector."
+            )
+        return key, columns
+
+    def _key_names(self, key: Row) -> tuple[str, ...]:
+        """Under any key but Kafka's, a row's changes could be in several partitions, and its delete not name it."""
+        wanted = self._hints.key
+        if wanted and key.keys() != set(wanted):
+            raise Drift(
+                f"The records of {self._table} have the key ({', '.join(key)[:300]}), not ({', '.join(wanted)}). "
+                "Mend `key`, or set message.key.columns on the connector."
+            )
+        return wanted or tuple(key)
+
+    def _key_literals(self, record: Record, connector: str) -> tuple[str, ...]:
+        key, columns = self._key(record, connector)
+        columns.literals(key)
+        ordered = not self._hints.key or tuple(key) == self._hints.key
+        values = tuple(key.values()) if ordered else tuple(key[name] for name in self._key_names(key))
+        for value in values:
+            if value is None or value in UNCHANGED or "\0" in value:
+                raise ValueError("a column of its key is NULL, is missing or holds a NUL")
+        return values
+
+    def _refuse_nul(self, row: Row) -> None:
+        for name, value in row.items():
+            if "\0" in name or (value and "\0" in value):
+                problem = ValueError("it holds a NUL, which PostgreSQL's text cannot. Remove that in the source")
+                raise self._hints.blame(name.replace("\0", ""), problem)
+
+
+def _may_omit(record: Record, op: str, source: Source) -> bool:
+    """PostgreSQL logs all of an inserted row. The create that is half of a key change is an update to it."""
+    if op == "u" or source.connector != "postgresql":
+        return True
+    return any(name == "__debezium.oldkey" for name, _ in record.headers() or ())
