@@ -47,7 +47,8 @@ declare
     trace text := left(current_setting('tieout.traceparent', true), 255);
     head text := concat('{"v":1,"id":"', id, '","table":', to_json(table_name), ',"version":', version,
                         ',"at":', to_json(clock_timestamp()), ',"traceparent":' || to_json(nullif(trace, '')));
-    payload text := concat(head, ',"kind":"', kind, '","key":', key, ',"image":' || image, '}');
+    payload text := concat(head, ',"kind":"', kind, '"', ',"key":' || nullif(key, 'null'),
+                           ',"image":' || image, '}');
 begin
     if octet_length(payload) > 900000 then
         insert into oversize values (version, payload);

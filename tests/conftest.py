@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import pipeline as support  # noqa: E402
+from tests.support.direct import Direct  # noqa: E402
 from tests.support.stack import running, turn  # noqa: E402
 
 settings.register_profile(
@@ -33,6 +34,13 @@ def pipelines(stack, tmp_path):
     with contextlib.ExitStack() as made:
         yield lambda **options: made.enter_context(support.pipeline(stack, tmp_path, **options))
         stack.up()  # a test that failed may have left a service down
+
+
+@pytest.fixture
+def direct(p):
+    """Applies `p`'s messages in this process, in an order of the test's choosing."""
+    with contextlib.closing(Direct(p)) as made:
+        yield made
 
 
 @pytest.fixture

@@ -12,11 +12,13 @@ import time
 import psycopg
 
 from tieout import config as configuration
+from tieout import fence
 from tieout.admin import status
 from tieout.admin.setup import Setup
+from tieout.jobs import load
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
-from tieout.pg.db import Database, quote
+from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.sources import capture
 
 STREAM = """
@@ -54,7 +56,7 @@ class Sql:
         cursor = self._conn.execute(statement, parameters or None, prepare=False)
         while cursor.nextset():
             pass
-        return cursor.fetchall() if cursor.description else []
+        return [] if cursor.description is None else cursor.fetchall()
 
     def one(self, statement, *parameters):
         rows = self(statement, *parameters)
@@ -158,6 +160,13 @@ class Pipeline:
         process.log = log
         self.processes.append(process)
         return process
+
+    def sync(self):
+        """Wait until a running consumer has loaded and applied all that the source has committed."""
+        config = self.config
+        with source_of(config) as source, target_of(config) as target:
+            eventually(lambda: not load.pending(target))
+            fence.wait(config, target, fence.request(source), expect_consumer=True)
 
     def emit(self, *events):
         """Each event is (aggregate, key, type, payload). They share one transaction."""

@@ -176,8 +176,8 @@ class HandlerRunner:
         except (Exception, SystemExit) as error:
             if conn.closed:
                 raise Outage("The connection to the target was lost") from error
-            if is_outage(error):
-                raise
+            if is_outage(error) and conn.pgconn.transaction_status != TransactionStatus.IDLE:
+                raise  # outside a transaction our session is read-only, and that is no outage
             culprit = 0 if len(chunk) == 1 else running
             self._roll_back(None if culprit is None else chunk[culprit], error)
             return culprit, error

@@ -21,7 +21,7 @@ def decode(records: Sequence[Record]) -> list[Message]:
             message: Message = _event(record) if record.topic().endswith(".events") else _change(record.value())  # type: ignore[arg-type]
         except _MALFORMED as error:
             problem = f"it has no {error} header" if isinstance(error, KeyError) else str(error)
-            message = Unreadable(record, BadMessage(f"Not a tieout message of format 1: {problem}"))
+            message = Unreadable(record, BadMessage(f"Not a message that this tieout can read: {problem}"))
         message.record = record
         messages.append(message)
     return messages

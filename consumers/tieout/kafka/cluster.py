@@ -38,8 +38,11 @@ class Topic(msgspec.Struct):
 class Cluster:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._connect()
+
+    def _connect(self) -> None:
         self._last_error = ""
-        self._admin = settings.client(AdminClient, settings.common(config) | {"error_cb": self._note})
+        self._admin = settings.client(AdminClient, settings.common(self._config) | {"error_cb": self._note})
 
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
@@ -56,6 +59,7 @@ class Cluster:
             self._admin.poll(0)
             servers = (self._config.kafka or {})["bootstrap.servers"]
             reason = self._last_error if problem.code() < 0 and self._last_error else problem.str()
+            self._connect()  # a client that caught a restarting cluster with no controller never asks for one again
             raise Outage(f"Kafka does not answer at {servers}: {reason}. Check [kafka] and the brokers.") from None
 
     def brokers(self) -> int:

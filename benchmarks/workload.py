@@ -1,0 +1,33 @@
+"""A 12-column table, and a history of it: half inserts, 40% updates and 10% deletes."""
+
+COLUMNS = """id bigint primary key, doc_no text, doc_type varchar(20), status text, doc_date date, account_id int,
+             counterparty_id int, amount numeric(14, 2), vat numeric(14, 2), currency char(3), memo text,
+             updated_at timestamptz"""
+NAMES = [column.split()[0] for column in COLUMNS.replace("14, 2", "").split(",")]
+
+
+def insert(table, first, last):
+    return f"""insert into {table}
+               select g, 'DOC-' || g, 'invoice', 'posted', date '2030-01-01' + g % 365, g % 50, g % 5000,
+                      g * 1.37 % 100000, g * 0.21 % 1000, 'EUR', 'Memo for document ' || g,
+                      timestamptz '2030-01-01 00:00Z' + g * interval '1.000001 s'
+               from generate_series({first}, {last}) as g"""
+
+
+def history(changes, table="docs"):
+    """Statements that insert all rows, then update and delete them in a scattered order, so no batch cancels itself."""
+    rows = changes // 2
+    step = min(rows, 10_000)
+    for first in range(1, rows + 1, step):
+        yield insert(table, first, min(rows, first + step - 1))
+    for share, statement in (
+        (0.8, f"update {table} set status = 'paid', amount = amount + 1"),
+        (0.2, f"delete from {table}"),
+    ):
+        for first in range(0, round(rows * share), step):
+            last = min(round(rows * share), first + step) - 1
+            yield f"{statement} where id = any (array(select 1 + g * 7919 % {rows} from generate_series({first}::bigint, {last}) as g))"
+
+
+def digest(db, table="docs"):
+    return db(f"select count(*), sum(hashtextextended(t::text, 0)) from {table} t")
