@@ -19,6 +19,8 @@ import typer
 from tieout.errors import TieoutError
 from tieout.stack.local import Stack
 
+from . import tracing
+
 _DATABASE = "erp_demo"
 _TABLES = ("counterparties", "documents", "payments")
 _DAMAGE = """
@@ -36,9 +38,11 @@ def demo(folder: Path | None, *, keep: bool) -> bool:
             cleanup.callback(stack.down, delete=True)
         _step("Starting PostgreSQL, Kafka, and Connect with Debezium")
         stack.up()
+        stack.start_jaeger()
         run = _Run(stack)
         cleanup.callback(run.stop, remove=folder is not None)
         agreed = run.play()
+        run.show_trace(lasting=keep or folder is not None)
         if keep:
             run.leave_running()
             cleanup.pop_all()
@@ -54,7 +58,9 @@ class _Run:
         self.stack = stack
         self.folder = stack.folder / "erp"
         self.source, self.target = stack.source.dsn(_DATABASE), stack.target.dsn(_DATABASE)
-        self.variables = stack.env() | {"TIEOUT_SOURCE_DSN": self.source, "TIEOUT_TARGET_DSN": self.target}
+        self.variables = stack.env() | stack.jaeger.env()
+        self.variables |= {"TIEOUT_SOURCE_DSN": self.source, "TIEOUT_TARGET_DSN": self.target}
+        self.began = time.time()
         self.processes: list[subprocess.Popen[bytes]] = []
 
     def tieout(self, *arguments: str, expect: int = 0, quiet: bool = False) -> None:
@@ -117,12 +123,14 @@ class _Run:
             (documents, payments), (copied, _) = _query(self.source, counts)[0], _query(self.target, counts)[0]
             handled = _query(self.target, "select coalesce(sum(payments), 0) from balances")[0][0]
             typer.echo(
-                f"  documents: {documents:>6,} in the ERP, {copied:>6,} copied    payment events: {payments:>4,} emitted, {handled:>4,} handled"
+                f"  documents: {documents:>6,} in the ERP, {copied:>6,} copied    "
+                f"payment events: {payments:>4,} emitted, {handled:>4,} handled"
             )
 
     def compare(self) -> bool:
         _step("Comparing both databases, row by row")
-        paid = "select counterparty_id, sum(p.amount), count(*) from payments p join documents d on d.id = document_id group by 1"
+        paid = """select counterparty_id, sum(p.amount), count(*)
+                  from payments p join documents d on d.id = document_id group by 1"""
         pairs = {table: (f"select * from {table}",) * 2 for table in _TABLES} | {
             "balances": (paid, "select * from balances")
         }
@@ -140,6 +148,18 @@ class _Run:
         )
         typer.secho(verdict, fg="red" if differing else "green", bold=True)
         return not differing
+
+    def show_trace(self, *, lasting: bool) -> None:
+        jaeger = self.stack.jaeger
+        if not jaeger.process():
+            return
+        _step("One payment in Jaeger, from the ERP to the offsets' commit")
+        if (trace := tracing.a_payment(jaeger, self.began)) is None:
+            typer.echo(f"  No whole trace has reached {jaeger.url}. Do OTEL_ variables turn tracing or sampling off?")
+            return
+        for line in tracing.outline(trace):
+            typer.echo(f"  {line}")
+        typer.echo(f"  {jaeger.address(trace['traceID'])}" + ("" if lasting else "  (with --keep, Jaeger stays up)"))
 
     def leave_running(self) -> None:
         self.start("traffic", "tieout_erp.traffic", "5")

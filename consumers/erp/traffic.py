@@ -9,7 +9,7 @@ import time
 from decimal import Decimal
 
 import psycopg
-from opentelemetry import trace
+from opentelemetry import propagate, trace
 
 import tieout
 from tieout.retry import waiting_out_outages
@@ -38,9 +38,18 @@ def cancel_document(conn: psycopg.Connection) -> None:
     conn.execute(f"delete from documents where status = 'posted' and id = {_RECENT}", [random.randrange(500)])
 
 
+def share_trace(conn: psycopg.Connection) -> None:
+    """Have this transaction's table changes join the current trace. `tieout.emit` does so for events by itself."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    if traceparent := headers.get("traceparent"):
+        conn.execute("select set_config('tieout.traceparent', %s, true)", [traceparent])
+
+
 def receive_payment(conn: psycopg.Connection) -> None:
     """The payment and its event commit together, or neither does."""
     with _tracer.start_as_current_span("receive payment"):
+        share_trace(conn)
         for document, counterparty, amount in conn.execute(
             f"""update documents set status = 'paid', updated_at = now() where status = 'posted' and id = {_RECENT}
                 returning id, counterparty_id, amount""",

@@ -39,9 +39,10 @@ def demo(
 
 @stack.command()
 def up(folder: Folder = None) -> None:
-    """Start whatever is not running yet."""
+    """Start whatever is not running yet, and Jaeger if it is installed."""
     local = _stack(folder)
     local.up()
+    local.start_jaeger()
     say(f"The stack is up. Its data and logs are in {local.folder}")
     print_table(["", ""], local.addresses().items())
     option = f" --dir {shlex.quote(str(folder))}" if folder else ""
@@ -51,7 +52,8 @@ def up(folder: Folder = None) -> None:
 @stack.command()
 def env(folder: Folder = None) -> None:
     """Print the stack's addresses as export lines."""
-    for name, value in _stack(folder).env().items():
+    local = _stack(folder)
+    for name, value in (local.env() | local.jaeger.env()).items():
         print(f"export {name}={shlex.quote(value)}")
 
 

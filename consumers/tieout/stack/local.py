@@ -3,21 +3,25 @@
 import base64
 import contextlib
 import fcntl
+import logging
 import os
 import random
 import secrets
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import msgspec
 
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, TieoutError
+from tieout.stack import jaeger
 from tieout.stack.kafka import Broker, Worker
 from tieout.stack.postgres import Postgres
 from tieout.stack.service import Process, Service
+
+log = logging.getLogger(__name__)
 
 _PORTS = range(20000, 32000)  # below the range that the kernel hands to clients, so none is taken during a restart
 
@@ -45,6 +49,16 @@ def free_port() -> int:
     return next(port for port in random.SystemRandom().sample(_PORTS, 200) if is_free(port))
 
 
+def give_ports(service: jaeger.Jaeger, taken: Collection[int] = ()) -> None:
+    """It keeps those of its last run that are still free, so that a shell's variables stay right."""
+    ports = {name: port for name, port in service.ports.items() if is_free(port) and port not in taken}
+    for name in jaeger.PORTS:
+        while name not in ports:
+            if (port := free_port()) not in (*taken, *ports.values()):
+                ports[name] = port
+    service.ports = ports
+
+
 class Stack:
     def __init__(self, folder: Path, brokers: int = 1) -> None:
         self.folder = folder.resolve()
@@ -54,6 +68,7 @@ class Stack:
         else:
             cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             self._state = _State(secrets.token_hex(12), cluster_id, brokers, {})
+        self.jaeger = jaeger.Jaeger(self.folder)
         self._wire()
 
     def _port(self, name: str) -> int:
@@ -98,11 +113,24 @@ class Stack:
                 self.target.ensure_database("target")
                 undo.pop_all()
 
+    def start_jaeger(self) -> None:
+        """Add Jaeger to a stack that is up, if it is installed. The stack works without it."""
+        with self._locked():
+            if self.jaeger.process() or not jaeger.program():
+                return
+            give_ports(self.jaeger, taken=self._state.ports.values())
+            try:
+                self.jaeger.start()
+            except (TieoutError, OSError) as error:
+                self.jaeger.kill()
+                log.warning("There will be no traces, which need Jaeger 2: %s", error)
+
     def down(self, *, delete: bool = False) -> None:
         if not self._file.exists():
             return
         with self._locked():
             self.stop_adopted()
+            self.jaeger.kill()  # it has nothing to save
             for service in reversed(self.services):  # Connect first: a blocked task stalls PostgreSQL's shutdown
                 if delete:
                     service.kill()
@@ -123,9 +151,11 @@ class Stack:
 
     def addresses(self) -> dict[str, str]:
         servers: list[Postgres | Broker] = [self.source, self.target, *self.brokers]
-        return {server.name: f"127.0.0.1:{server.port}" for server in servers} | {"connect": self.connect.url}
+        pages = {"connect": self.connect.url} | ({"jaeger": self.jaeger.url} if self.jaeger.process() else {})
+        return {server.name: f"127.0.0.1:{server.port}" for server in servers} | pages
 
     def env(self) -> dict[str, str]:
+        """What a pipeline needs. `jaeger.env()` has what turns tracing on."""
         if not any(service.process() for service in self.services):
             raise ConfigError(f"No stack is running in {self.folder}. Start it with: tieout stack up")
         return {
