@@ -1,5 +1,6 @@
 """The pipeline's status as metrics. Every consumer reports the same values, so rules take their `max`."""
 
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
@@ -20,9 +21,17 @@ class StatusCollector(Collector):
 
     def __init__(self, config: Config, latest: Callable[[], Status | None]) -> None:
         self._config, self._latest = config, latest
+        self._seen: tuple[Status | None, float] = (None, time.monotonic())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = self._latest()
+        if now is not self._seen[0]:
+            self._seen = (now, time.monotonic())
+        yield GaugeMetricFamily(
+            "tieout_status_age_seconds",
+            "How long scrapes have been served the same status, from which the other gauges come",
+            time.monotonic() - self._seen[1],
+        )
         for name, (description, samples) in (_gauges(self._config, now) if now else {}).items():
             family = GaugeMetricFamily(f"tieout_{name}", description)
             for labels, value in samples:

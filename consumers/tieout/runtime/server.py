@@ -1,11 +1,13 @@
 """/metrics, /healthz and /readyz."""
 
 import contextlib
+import logging
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from http.server import ThreadingHTTPServer
+from socketserver import ThreadingTCPServer
 
 from prometheus_client import REGISTRY, MetricsHandler
 
@@ -14,6 +16,8 @@ from tieout.errors import ConfigError
 from tieout.jobs.consume import Consumer
 from tieout.runtime.gauges import StatusCollector
 from tieout.runtime.jobs import Jobs
+
+log = logging.getLogger(__name__)
 
 _STUCK_SECONDS = 120
 
@@ -28,12 +32,9 @@ def address(text: str) -> tuple[str, int]:
 @contextlib.contextmanager
 def serving(listen: tuple[str, int], config: Config, consumer: Consumer | None, jobs: Jobs) -> Iterator[None]:
     def unhealthy() -> str | None:
-        """Only what a restart would cure. A halt is not that."""
-        return (
-            "the consumer's loop is stuck"
-            if consumer and time.monotonic() - consumer.alive_at > _STUCK_SECONDS
-            else None
-        )
+        """Only what a restart would cure. A halt is not that, nor is an outage that delays the start."""
+        stuck = consumer and consumer.announced and time.monotonic() - consumer.alive_at > _STUCK_SECONDS
+        return "the consumer's loop is stuck" if stuck else None
 
     def unready() -> str | None:
         """Causes can quote a row, so they stay in `tieout status`."""
@@ -62,8 +63,13 @@ def serving(listen: tuple[str, int], config: Config, consumer: Consumer | None, 
             else:
                 self.send_error(404, "Try /metrics, /healthz or /readyz")
 
-    class Server(ThreadingHTTPServer):
+    class Server(ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            if not isinstance(sys.exception(), OSError):  # a probe that hangs up is no news
+                log.exception("A request to --listen failed")
 
     try:
         server = Server(listen, Handler)

@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -17,13 +19,15 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, hide
 from tieout.messages import Change, Message, RawEvent
 from tieout.telemetry.traces import UNTRACED, Trace, Tracer
 
 _MOST_WRITERS = 32  # writers' traces that one batch of changes joins
 _MOST_LINKS = 128  # the SDK's own limit
+_QUEUED_SPANS = 16_384  # an event has three, and the SDK's 2,048 would drop most of a large batch's
 _FLUSH_SECONDS = 2
+_UNSAMPLED = tuple("02468ace")  # how a traceparent ends when its writer did not keep the trace
 _propagator = TraceContextTextMapPropagator()
 
 
@@ -35,11 +39,16 @@ class OtelTracer(Tracer):
                 f"Traces go by http/protobuf, not {protocol}. Unset OTEL_EXPORTER_OTLP_PROTOCOL, and use port 4318."
             )
         logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # a dead collector earns a warning for every retry
+        _hide_credentials()
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": f"tieout-{pipeline}"}))
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        queue = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUED_SPANS
+        try:
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=queue))
+        except ValueError as error:
+            raise ConfigError(f"An OTEL_ variable is refused: {str(error).rstrip('.')}. Correct it.") from None
         trace.set_tracer_provider(self._provider)  # so that handlers' own spans are exported too
         self.tracer = self._provider.get_tracer("tieout")
         self.attributes = {"messaging.system": "kafka", "messaging.consumer.group.name": pipeline}
@@ -53,6 +62,14 @@ class OtelTracer(Tracer):
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)
         flush.start()
         flush.join(_FLUSH_SECONDS)
+
+
+def _hide_credentials() -> None:
+    for prefix in ("OTEL_EXPORTER_OTLP_", "OTEL_EXPORTER_OTLP_TRACES_"):
+        passwords = re.findall(r"//[^:/]*:(.*)@", os.environ.get(f"{prefix}ENDPOINT", ""))
+        for secret in (*passwords, *re.findall(r"=\s*([^,]+)", os.environ.get(f"{prefix}HEADERS", ""))):
+            hide(secret)
+            hide(unquote(secret))
 
 
 def _parent(traceparent: str | None) -> Context:
@@ -73,7 +90,8 @@ class _BatchTrace(Trace):
         self._span = self._tracer.start_span("process batch", Context(), SpanKind.CONSUMER, attributes)
         self._links = 0
         writers = {m.traceparent: m for m in messages if m.traceparent and isinstance(m, Change)}
-        self._writers = [self._start(change) for change in list(writers.values())[:_MOST_WRITERS]]
+        sampled = [change for parent, change in writers.items() if not parent.endswith(_UNSAMPLED)]
+        self._writers = [self._start(change) for change in sampled[:_MOST_WRITERS]]
 
     def _operation(self, kind: str, name: str | None = None) -> dict[str, Any]:
         return {**self._common, "messaging.operation.type": kind, "messaging.operation.name": name or kind}
