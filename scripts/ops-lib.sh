@@ -38,7 +38,7 @@ go_build() {
     make_work
     (
         cd "$work"
-        export CGO_ENABLED=0 GOTOOLCHAIN=auto
+        export GOTOOLCHAIN=auto
         go mod init build
         go get "$1@$2"
         go build -o program "$1"

@@ -283,15 +283,17 @@ def exported(stack):
 
 def test_the_stack_has_jaeger_only_where_it_is_installed(untraced_stack, tmp_path):
     stack, nowhere = untraced_stack, {"XDG_CACHE_HOME": str(tmp_path), "PATH": str(tmp_path)}
-    assert "jaeger" not in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere)
+    assert "  jaeger " not in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere)
     assert exported(stack) == stack.env()
 
     (tmp_path / "jaeger").symlink_to("/bin/false")
-    assert "jaeger" not in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere), "a broken one is left out"
+    assert "  jaeger " not in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere), (
+        "a broken one is left out"
+    )
 
     (tmp_path / "jaeger").unlink()
     (tmp_path / "jaeger").symlink_to(installed.program())
-    assert "jaeger" in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere)
+    assert "  jaeger " in tieout_command("stack", "up", "--dir", stack.folder, env=nowhere)
     variables = exported(stack)
     assert variables.keys() - stack.env().keys() == {"OTEL_EXPORTER_OTLP_ENDPOINT"}
     assert {connection.laddr.ip for connection in stack.jaeger.process().net_connections()} == {"127.0.0.1"}

@@ -100,9 +100,10 @@ class _BatchTrace(Trace):
         record = message.record
         name = f"process {record.topic()}"
         link = [Link(self._span.get_span_context())]
-        # An event that has no writer's trace starts one, which its later attempts join.
-        earlier = None if message.traceparent else self._last.get(id(message))
-        parent = trace.set_span_in_context(earlier) if earlier else _parent(message.traceparent)
+        parent = _parent(message.traceparent)
+        # An event with no writer's trace, or a malformed one, starts a trace that its later attempts join.
+        if not parent and (earlier := self._last.get(id(message))):
+            parent = trace.set_span_in_context(earlier, parent)
         span = self._tracer.start_span(name, parent, SpanKind.CONSUMER, links=link)
         if span.is_recording():
             span.set_attributes(
