@@ -27,7 +27,10 @@ def backlog(p, count, tables=("docs",), sections="[tables.docs]"):
 
 
 def drain_again(p, total, **options):
-    emptied = f"select string_agg(format('%I, {p.state}.ledger_%s', spec -> 'target' ->> 'name', id), ', ') from {p.state}.tables"
+    emptied = (
+        f"select string_agg(format('%I, {p.state}.ledger_%s', spec -> 'target' ->> 'name', id), ', ') "
+        f"from {p.state}.tables"
+    )
     p.target(f"truncate {p.target.one(emptied)}")
     return measure.drain(p, f"{p.name}.changes", total, **options)
 
@@ -53,7 +56,8 @@ def limit(p, blocks, count):
     p.target("checkpoint")
     merge = f"""merge into bare t using staging s on t.id = s.id when matched and gone then delete
                 when matched then update set {", ".join(f"{name} = s.{name}" for name in workload.NAMES[1:])}
-                when not matched and not gone then insert values ({", ".join(f"s.{name}" for name in workload.NAMES)})"""
+                when not matched and not gone then insert
+                  values ({", ".join(f"s.{name}" for name in workload.NAMES)})"""
     with p.target.connect() as conn:
         conn.execute("set jit = off; set enable_hashjoin = off; set enable_mergejoin = off")
         conn.execute("create temp table staging (like bare, gone bool) on commit delete rows")
@@ -129,7 +133,8 @@ def load(bench):
 
         def ours():
             p.target(
-                f"truncate docs, {p.state}.ledger_1; update {p.state}.tables set loaded = false, load_cursor = null, loaded_rows = 0"
+                f"truncate docs, {p.state}.ledger_1; update {p.state}.tables set loaded = false, load_cursor = null, "
+                "loaded_rows = 0"
             )
             p.target("checkpoint")
             command = Command(p, "run", "--until-idle").wait()

@@ -25,7 +25,8 @@ def one(event: tieout.Event[Paid], tx):
 def many(events: list[tieout.Event[Paid]], tx):
     tx.execute(
         '''update balances set paid = paid + total
-           from (select key, sum(amount) as total from unnest(%b::int[], %b::int[]) as paid (key, amount) group by key) as s
+           from (select key, sum(amount) as total from unnest(%b::int[], %b::int[]) as paid (key, amount)
+             group by key) as s
            where id = key''',
         ([int(event.key) for event in events], [event.payload.amount for event in events]),
     )
@@ -36,11 +37,13 @@ app.on_batch("account", "Paid")(many) if os.environ.get("BATCH") else app.on("ac
 
 def backlog(p, count, accounts, sections=""):
     p.target(
-        f"create table balances (id int primary key, paid bigint) with (fillfactor = 70); create table seen (id uuid primary key)"
+        "create table balances (id int primary key, paid bigint) with (fillfactor = 70); "
+        "create table seen (id uuid primary key)"
     )
     p.configure(sections, top='owner = "bench"', handlers=HANDLERS).setup()
     p.source(
-        f"select tieout.emit('account', (g % {accounts})::text, 'Paid', json_build_object('amount', g)) from generate_series(1, {count}) g"
+        f"select tieout.emit('account', (g % {accounts})::text, 'Paid', json_build_object('amount', g)) "
+        f"from generate_series(1, {count}) g"
     )
     return measure.reach_kafka(p, f"{p.name}.events", count)
 

@@ -33,7 +33,8 @@ class Bench:
                     figures[label].append(figure)
         for label, values in figures.items():
             print(
-                f"  {label:<64}{_number(statistics.median(values)):>10}  ({_number(min(values))} to {_number(max(values))})",
+                f"  {label:<64}{_number(statistics.median(values)):>10}  ({_number(min(values))} to "
+                f"{_number(max(values))})",
                 flush=True,
             )
         return {label: statistics.median(values) for label, values in figures.items()}

@@ -64,7 +64,8 @@ def beside_reladiff(bench):
 
         for expected, times in ((0, 2), (DIFFERENCES, 5)):
             p.target(
-                f"update docs set status = 'void' where id in (select 1 + g * 7368787 % {rows} from generate_series(1::bigint, {expected}) g)"
+                f"update docs set status = 'void' where id in (select 1 + g * 7368787 % {rows} "
+                f"from generate_series(1::bigint, {expected}) g)"
             )
             runs = [lambda n=expected, settings=settings: theirs(n, settings) for settings in RELADIFF_SETTINGS]
             found = bench.interleave([lambda n=expected: ours(n), *runs])

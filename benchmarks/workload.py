@@ -26,7 +26,10 @@ def history(changes, table="docs"):
     ):
         for first in range(0, round(rows * share), step):
             last = min(round(rows * share), first + step) - 1
-            yield f"{statement} where id = any (array(select 1 + g * 7919 % {rows} from generate_series({first}::bigint, {last}) as g))"
+            yield (
+                f"{statement} where id = any (array(select 1 + g * 7919 % {rows} "
+                f"from generate_series({first}::bigint, {last}) as g))"
+            )
 
 
 def digest(db, table="docs"):

@@ -18,6 +18,7 @@ do $$ begin
                   tieout.emit(text, text, text, json, uuid, text);
     drop table tieout.outbox, tieout.pipelines, tieout.versions;
     drop function tieout.new_id;
+    drop function if exists tieout.forward cascade;  -- and the triggers on adopted outboxes
     if not exists (select from tieout.outbox_archive) then
         drop table tieout.outbox_archive;
     end if;

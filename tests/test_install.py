@@ -25,7 +25,7 @@ def test_the_demo_runs_from_a_git_url_outside_the_checkout(stack, tmp_path):
     ):
         subprocess.run(["git", *step], cwd=repository, check=True, capture_output=True)
 
-    # pip builds a wheel from the URL. The dependencies are borrowed, but not the editable install, whose hook is a .pth.
+    # pip builds a wheel from the URL. The dependencies are borrowed, but not the editable install.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
     install = ["--python", environment / "bin/python", "install", "--quiet", "--no-deps", f"git+file://{repository}"]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
@@ -46,5 +46,8 @@ def test_the_demo_runs_from_a_git_url_outside_the_checkout(stack, tmp_path):
 
 
 def test_importing_tieout_and_its_help_load_no_driver():
-    probe = "import sys, tieout.cli; print(*{'psycopg', 'confluent_kafka', 'opentelemetry', 'httpx', 'rich'} & set(sys.modules))"
+    probe = (
+        "import sys, tieout.cli; print(*{'psycopg', 'confluent_kafka', 'opentelemetry', 'httpx', 'rich'} & "
+        "set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == ""

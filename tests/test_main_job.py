@@ -105,7 +105,8 @@ def test_rows_and_events_follow_what_the_source_commits(p):
     p.source("insert into essay values (2, 'short')")
     p.source("""select tieout.emit('crate', '7', 'Packed', '{"labels":[],"note":null,"mix":[1,2.50,"a"]}')""")
     p.source(
-        "insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload) values (gen_random_uuid(), 'odd name/é', '', 'T', '{}'::jsonb)"
+        "insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload) values (gen_random_uuid(), "
+        "'odd name/é', '', 'T', '{}'::jsonb)"
     )
     p.sync()
 

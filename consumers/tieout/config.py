@@ -42,6 +42,7 @@ _KAFKA_GUARDS = {
 class Source(Struct, frozen=True):
     dsn: str
     emitters: tuple[str, ...] = ()  # roles that may call tieout.emit
+    outbox: str | None = None  # an outbox table of the user's, in Debezium's shape
 
 
 class Target(Struct, frozen=True):

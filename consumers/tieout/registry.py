@@ -87,9 +87,7 @@ class Registry:
     def _get(self, path: str) -> tuple[str, list[_Reference]]:
         answer = self._call(path)
         if answer.schema is None:
-            raise BadMessage(
-                f"{self._shown} has no {path}. Check that the producer uses this registry."
-            )
+            raise BadMessage(f"{self._shown} has no {path}. Check that the producer uses this registry.")
         if answer.schemaType != "AVRO":
             raise BadMessage(f"The record's schema is {answer.schemaType[:20]}. Have the producer write Avro or JSON.")
         return answer.schema, answer.references or []

@@ -189,7 +189,8 @@ def test_pruning_takes_only_what_is_old_and_accounted_for(p):
     assert pruned() == (1, 1, 1)
     write(p, 1, 5)
     p.source(
-        f"update tieout.outbox set created_at = now() - interval '40 days'; update {p.capture}.changelog set created_at = '2001-01-01'"
+        f"update tieout.outbox set created_at = now() - interval '40 days'; update {p.capture}.changelog "
+        "set created_at = '2001-01-01'"
     )
     p.target(f"update {p.state}.inbox set at = now() - interval '41 days'")
     p.source("insert into tieout.pipelines values ('another', null, 0)")

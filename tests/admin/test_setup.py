@@ -20,9 +20,11 @@ from tieout.stack.service import port_is_open
 
 
 def leftovers(p):
-    ours = """select nspname::text from pg_namespace where nspname like 'tieout%%' union all select pubname from pg_publication
+    ours = """select nspname::text from pg_namespace where nspname like 'tieout%%' union all select pubname
+              from pg_publication
               union all select slot_name from pg_replication_slots where database = current_database()
-              union all select tgname from pg_trigger where not tgisinternal union all select extname from pg_extension where oid > 16383"""
+              union all select tgname from pg_trigger where not tgisinternal union all select extname
+                from pg_extension where oid > 16383"""
     return [*p.source(ours), *p.target(ours), *p.cluster.topics(p.topics), *(p.connect.settings() or ())]
 
 
@@ -34,8 +36,10 @@ def psql(dsn, *arguments, input=None):
 
 def test_from_init_to_teardown(p):
     p.source(
-        """create table docs (id int primary key, day date, amount numeric); insert into docs values (1, '2031-01-01', 5);
-           create schema "O'dd"; create table "O'dd"."a ""b"" c" (code text not null unique); create table knock (door int)"""
+        """create table docs (id int primary key, day date, amount numeric);
+           insert into docs values (1, '2031-01-01', 5);
+           create schema "O'dd"; create table "O'dd"."a ""b"" c" (code text not null unique);
+           create table knock (door int)"""
     )
     assert "with 2 tables" in p.cli("init")
     assert "# [tables.knock]\n# knock has no primary key" in (p.folder / "tieout.toml").read_text()
@@ -78,7 +82,8 @@ def test_setup_revives_a_failed_task_and_shows_why_it_failed(p):
     p.configure().setup()
     p.source("alter table tieout.outbox drop constraint payload_is_at_most_900000_bytes")
     p.source(
-        "insert into tieout.outbox (aggregatetype, aggregateid, type, payload) values ('a', 'k', 'T', repeat('x', 1100000))"
+        "insert into tieout.outbox (aggregatetype, aggregateid, type, payload) values ('a', 'k', 'T', repeat('x', "
+        "1100000))"
     )
     eventually(lambda: p.connect.status().state, "FAILED")
     assert "RecordTooLargeException" in p.problems()
@@ -155,7 +160,7 @@ def test_a_pooler_is_refused_at_the_start(p):
 [pgbouncer]\nlisten_addr=127.0.0.1\nlisten_port={port}\nunix_socket_dir=\nauth_type=any\npool_mode=transaction\n"""
     with tempfile.NamedTemporaryFile("w", suffix=".ini") as file:
         print(settings, file=file, flush=True)
-        os.chmod(file.name, 0o644)
+        os.fchmod(file.fileno(), 0o644)
         with subprocess.Popen(
             [shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", "-q", file.name], **server.spawn_options()
         ) as pooler:
@@ -177,7 +182,8 @@ def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
             create role {debezium} login replication password 'dbz-secret'; create role {shop}"""
     )
     p.target(
-        f"create role {us} login password 'us-secret'; grant create on database {p.name} to {us}; grant create on schema public to {us}"
+        f"create role {us} login password 'us-secret'; grant create on database {p.name} to {us}; "
+        f"grant create on schema public to {us}"
     )
     for side in ("source", "target"):
         p.env[f"TIEOUT_{side.upper()}_DSN"] = (

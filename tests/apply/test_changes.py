@@ -34,7 +34,8 @@ def test_any_delivery_of_any_history_ends_as_the_source_does(p, direct, type, ke
             statement, *parameters = rng.choices(
                 [
                     (
-                        "insert into t values (%s, 1, %s) on conflict (k, j) do update set k = excluded.k, n = excluded.n",
+                        "insert into t values (%s, 1, %s) on conflict (k, j) do update "
+                        "set k = excluded.k, n = excluded.n",
                         key,
                         step,
                     ),
@@ -64,7 +65,8 @@ def test_duplicates_and_stale_changes_are_counted_and_write_nothing(p, direct):
 def test_the_first_load_resumes_and_loses_to_the_stream(p, direct, monkeypatch):
     monkeypatch.setattr(postgres, "_CHUNK_ROWS", 100)
     p.source(
-        "create table t (a text, b int, n int, primary key (a, b)); insert into t select g % 9, g, 0 from generate_series(1, 1000) g"
+        "create table t (a text, b int, n int, primary key (a, b)); insert into t select g % 9, g, 0 "
+        "from generate_series(1, 1000) g"
     )
     direct.setup("[tables.t]", load=False)
 
@@ -111,12 +113,14 @@ def test_a_value_that_does_not_fit_is_parked_and_not_rounded(p, direct, source, 
 
 def test_a_target_of_another_shape(p, direct):
     p.source(
-        """create schema erp; create table erp.doc (id int primary key, doc_no text not null unique, org_id int, amt numeric, vat numeric, "odd @. %" text);
+        """create schema erp; create table erp.doc (id int primary key, doc_no text not null unique, org_id int,
+           amt numeric, vat numeric, "odd @. %" text);
            insert into erp.doc values (1, 'A', 7, 10, 2, 'x'), (2, 'B', 8, 20, 4, 'y'), (3, 'C', 7, 30, 6, 'z')"""
     )
     p.target(
         """create schema billing;
-           create table billing.invoice (number text primary key, total numeric(9, 2), "odd @. %" text, note text default 'ours',
+           create table billing.invoice (number text primary key, total numeric(9, 2), "odd @.
+             %" text, note text default 'ours',
                                          twice numeric generated always as (total * 2) stored, deleted boolean)"""
     )
     direct.setup(
@@ -140,7 +144,8 @@ def test_a_target_of_another_shape(p, direct):
     assert p.json("reconcile")["tables"][0]["verdict"] == "agreed"
 
     p.target(
-        "update billing.invoice set deleted = not deleted where number < 'C'; update billing.invoice set total = 0 where number = 'C'"
+        "update billing.invoice set deleted = not deleted where number < 'C'; update billing.invoice set total = 0 "
+        "where number = 'C'"
     )
     found = p.json("reconcile", "--repair")["tables"][0]
     assert (found["missing"], found["changed"], found["extra"], found["repaired"]) == (1, 1, 1, 3)
@@ -157,7 +162,8 @@ def test_swapped_unique_values_converge(p, direct, one_batch):
     direct.setup("[tables.desk]", top="")
     p.target("update desk set ours = id")
     p.source(
-        "update desk set code = 'x' where id = 1; update desk set code = 'n' where id = 2; update desk set code = 's' where id = 1"
+        "update desk set code = 'x' where id = 1; update desk set code = 'n' where id = 2; "
+        "update desk set code = 's' where id = 1"
     )
     first, second, third = direct.take()
     for batch in [[first, second, third]] if one_batch else [[first, third], [second], [first, second, third]]:
@@ -168,12 +174,16 @@ def test_swapped_unique_values_converge(p, direct, one_batch):
 
 
 def test_children_may_come_before_parents_and_cascades_do_not_fire(p, direct):
-    schema = "create table ship (id int primary key); create table cargo (id int primary key, ship int references ship on delete cascade)"
+    schema = (
+        "create table ship (id int primary key); create table cargo (id int primary key, ship int references ship "
+        "on delete cascade)"
+    )
     p.source(schema)
     p.target(schema)
     direct.setup("[tables.ship]\n[tables.cargo]")
     p.source(
-        "insert into ship values (1); insert into cargo values (1, 1); delete from ship; insert into ship values (1); insert into cargo values (1, 1)"
+        "insert into ship values (1); insert into cargo values (1, 1); delete from ship; "
+        "insert into ship values (1); insert into cargo values (1, 1)"
     )
     records = direct.take()
     for record in sorted(records, key=lambda record: record.key().startswith(b"ship")):
@@ -217,7 +227,8 @@ def test_a_deferred_constraint_parks_only_the_change_that_breaks_it(p, direct):
     p.target(
         """create table t (id int primary key, n int);
            create function refuse() returns trigger language plpgsql as $$ begin raise 'no thirteen'; end $$;
-           create constraint trigger refuse after insert on t initially deferred for each row when (new.n = 13) execute function refuse()"""
+           create constraint trigger refuse after insert on t initially deferred
+             for each row when (new.n = 13) execute function refuse()"""
     )
     direct.setup("[tables.t]")
     p.source("insert into t select g, g from generate_series(1, 50) g")
@@ -250,10 +261,11 @@ def test_a_replica_that_cannot_be_written_halts_its_table_and_loses_nothing(p, d
 
 def test_tables_can_be_removed_and_added_again(p, direct):
     p.source("create table t (id int primary key, n int not null unique)")
+    p.target("create table t (id int primary key, n int unique)")
     direct.setup("[tables.t]")
     p.source("insert into t values (1, 1)")
     late = direct.take()
-    with pytest.raises(ConfigError, match="ledger is kept by it|no unique index"):
+    with pytest.raises(ConfigError, match="ledger is kept by it"):
         direct.setup('[tables.t]\nkey = ["n"]')
     direct.setup("")
     p.source("update t set n = 2")

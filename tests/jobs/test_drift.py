@@ -58,14 +58,16 @@ def test_an_undeclared_value_halts_the_load_and_a_repair_too(p, direct):
 
 def test_drift_under_a_running_consumer_from_status_to_adoption(p):
     p.source(
-        "create table t (id int primary key, kind text); create table u (id int primary key); create table v (id int primary key)"
+        "create table t (id int primary key, kind text); create table u (id int primary key); "
+        "create table v (id int primary key)"
     )
     p.source("insert into v values (1)")
     tables = '[tables.u]\n[tables.t]\nenums = {{ kind = ["a"{}] }}\n'
     consumer = p.configure(tables.format("")).setup().start()
     p.sync()
     p.source(
-        "insert into t values (1, 'b'); update t set kind = 'a'; alter table u add note text; insert into u values (1, 'kept')"
+        "insert into t values (1, 'b'); update t set kind = 'a'; alter table u add note text; "
+        "insert into u values (1, 'kept')"
     )
     p.sync()
     eventually(lambda: p.status().tables[1].unmapped)
@@ -82,7 +84,8 @@ def test_drift_under_a_running_consumer_from_status_to_adoption(p):
 
 def test_rederive_rebuilds_from_the_ledger_without_the_source(p, direct, monkeypatch):
     p.source(
-        "create table t (id int primary key, net int, vat int); insert into t select g, g, 1 from generate_series(1, 50) g"
+        "create table t (id int primary key, net int, vat int); insert into t select g, g, 1 "
+        "from generate_series(1, 50) g"
     )
     p.target("create table t (id int primary key, total int)")
     direct.setup('[tables.t]\ncolumns = { total = "net - vat" }')
@@ -107,7 +110,8 @@ def test_a_corrected_handler_runs_again_over_a_range_of_dates(p, direct):
     direct.setup("[keep]\nmessages = true")
     for day in (1, 2, 3):
         p.source(
-            "insert into tieout.outbox (aggregatetype, aggregateid, type, payload, created_at) values ('a', 'k', 'T', %s, %s)",
+            "insert into tieout.outbox (aggregatetype, aggregateid, type, payload, created_at) "
+            "values ('a', 'k', 'T', %s, %s)",
             day,
             f"2031-01-0{day} 12:00Z",
         )

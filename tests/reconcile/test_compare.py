@@ -11,8 +11,10 @@ from tieout.reconcile import compare, sides
 from tieout.reconcile.table import Request
 from tieout.reconcile.undo import undo
 
-DOCS = """create table docs (id bigint primary key, day date, account int, amount numeric(12, 2), status text, memo text, at timestamptz);
-          insert into docs select g, date '2031-01-01' + g % 20, g % 3, g, 'posted', null, '2031-01-01 00:00Z'::timestamptz + g * interval '1 h'
+DOCS = """create table docs (id bigint primary key, day date, account int, amount numeric(12, 2), status text,
+          memo text, at timestamptz);
+          insert into docs select g, date '2031-01-01' + g % 20, g % 3, g, 'posted', null,
+            '2031-01-01 00:00Z'::timestamptz + g * interval '1 h'
           from generate_series(1, 3000) g"""
 QUICK = '[reconcile]\nsettle = "10ms"\n'
 
@@ -37,7 +39,8 @@ def test_damage_that_counts_and_sums_miss_is_found_mended_and_undone(pipelines, 
     alone(p, DOCS, f"[tables.docs]\n{buckets}")
     reader = f"{p.name}_reader"
     p.source(
-        f"create role {reader} login password 'reader'; grant select on docs to {reader}; alter role {reader} set default_transaction_read_only = on"
+        f"create role {reader} login password 'reader'; grant select on docs to {reader}; "
+        f"alter role {reader} set default_transaction_read_only = on"
     )
     p.env["TIEOUT_SOURCE_DSN"] = f"postgresql://{reader}:reader@127.0.0.1:{p.stack.source.port}/{p.name}"
     p.target(f"alter database {p.name} set TimeZone = 'Asia/Tokyo'; alter database {p.name} set DateStyle = 'SQL, DMY'")
@@ -58,14 +61,18 @@ def test_damage_that_counts_and_sums_miss_is_found_mended_and_undone(pipelines, 
     verdict = run(p)
     amount = ("changed", "amount")
     assert found(verdict) == {
-        **{"1": ("changed", "status"), "2": amount, "3": amount, "63": amount, "4": amount, "64": amount},
-        **{
-            "5": ("changed", "memo"),
-            "6": ("changed", "status", "memo"),
-            "7": ("changed", "at"),
-            "8": ("changed", "day"),
-        },
-        **{"9": ("missing",), "4294967306": ("extra",)},
+        "1": ("changed", "status"),
+        "2": amount,
+        "3": amount,
+        "63": amount,
+        "4": amount,
+        "64": amount,
+        "5": ("changed", "memo"),
+        "6": ("changed", "status", "memo"),
+        "7": ("changed", "at"),
+        "8": ("changed", "day"),
+        "9": ("missing",),
+        "4294967306": ("extra",),
     }
     assert (verdict.verdict, p.target.texts("docs")) == ("diverged", damaged)
     if buckets:
@@ -118,10 +125,14 @@ def test_columns_of_other_types_agree_when_their_values_do(p):
 
 
 def test_a_lookback_covers_its_window_and_says_so(p):
-    schema = "create table t (id int primary key, day date); insert into t select g, current_date - g from generate_series(1, 60) g"
+    schema = (
+        "create table t (id int primary key, day date); insert into t select g, current_date - g "
+        "from generate_series(1, 60) g"
+    )
     alone(p, schema, '[tables.t]\nreconcile = { by = ["day"], lookback = "7d" }')
     p.target(
-        "delete from t where id in (2, 40); update t set day = day - 30 where id = 3; update t set day = current_date where id = 50"
+        "delete from t where id in (2, 40); update t set day = day - 30 where id = 3; "
+        "update t set day = current_date where id = 50"
     )
     verdict = run(p, repair=True)
     assert found(verdict) == {"2": ("missing",), "3": ("changed", "day"), "50": ("changed", "day")}
@@ -159,7 +170,8 @@ def test_a_row_that_something_else_brings_in_time_is_no_difference(p):
 def test_rows_that_a_policy_hides_are_never_deleted(p):
     alone(p, "create table diary (id int primary key); insert into diary values (1), (2)", "[tables.diary]")
     p.source(
-        f"create role {p.name} login password 'reader'; grant select on diary to {p.name}; alter table diary enable row level security"
+        f"create role {p.name} login password 'reader'; grant select on diary to {p.name}; "
+        "alter table diary enable row level security"
     )
     p.env["TIEOUT_SOURCE_DSN"] = f"postgresql://{p.name}:reader@127.0.0.1:{p.stack.source.port}/{p.name}"
     assert "Row-level security hides rows of diary" in p.cli("reconcile", "--repair", status=2)
@@ -167,7 +179,10 @@ def test_rows_that_a_policy_hides_are_never_deleted(p):
 
 
 def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
-    schema = "create table t (id int primary key, day date); insert into t select g, current_date - g from generate_series(1, 60) g"
+    schema = (
+        "create table t (id int primary key, day date); insert into t select g, current_date - g "
+        "from generate_series(1, 60) g"
+    )
     alone(
         p,
         schema,

@@ -17,7 +17,8 @@ def run(p, **request):
 
 def test_fifty_runs_under_writes_and_a_lagging_consumer_find_nothing_and_revert_nothing(p):
     p.source(
-        "create table t (id int primary key, n bigint); create sequence s; insert into t select g, 0 from generate_series(1, 200) g"
+        "create table t (id int primary key, n bigint); create sequence s; insert into t select g, 0 "
+        "from generate_series(1, 200) g"
     )
     p.target(
         """create table t (id int primary key, n bigint); create table went_back (id int);
@@ -115,7 +116,8 @@ def test_what_fires_no_trigger_is_mended_unaided(p):
     p.source(
         """create table pot (id int primary key); create table t (id int primary key);
            create table sale (id int, zone int, primary key (id, zone)) partition by list (zone);
-           create table sale1 partition of sale for values in (1); create table sale2 partition of sale for values in (2);
+           create table sale1 partition of sale for values in (1); create table sale2 partition of sale for
+             values in (2);
            create table sale3 (like sale); insert into sale3 values (1, 3);
            insert into sale select g, 1 + g % 2 from generate_series(1, 10) g"""
     )

@@ -49,7 +49,8 @@ def test_writers_need_no_grant_cannot_forge_and_cannot_bypass(p, direct):
     p.source(f"create table t (id int primary key); create role {role}; grant all on t to {role}")
     direct.setup("[tables.t]")
     p.source(
-        f"set session_replication_role = replica; set role {role}; insert into t values (1); truncate t; insert into t values (2)"
+        f"set session_replication_role = replica; set role {role}; insert into t values (1); truncate t; "
+        "insert into t values (2)"
     )
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
         p.source(f"select {p.capture}.capture('t', '{{id}}', '{{1}}', null, 'i', null, t) from t")
@@ -131,7 +132,8 @@ def test_the_outbox_refuses_what_would_stop_the_connector(p, direct):
         p.source("select tieout.emit('a', 'k', 'T', to_json(repeat('x', 900000)))")
     with pytest.raises(psycopg.errors.CheckViolation):
         p.source(
-            "insert into tieout.outbox (aggregatetype, aggregateid, type, payload) values ('a', 'k', 'T', repeat('x', 900001))"
+            "insert into tieout.outbox (aggregatetype, aggregateid, type, payload) "
+            "values ('a', 'k', 'T', repeat('x', 900001))"
         )
     with pytest.raises(psycopg.errors.InvalidTextRepresentation):
         p.source("select tieout.emit('a', 'k', 'T', 'not json')")

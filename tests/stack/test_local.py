@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -31,7 +30,7 @@ def test_without_a_stack_env_says_how_to_start_one_and_down_does_nothing(tmp_pat
     assert tieout("down", "--delete", "--dir", tmp_path).returncode == 0
     with pytest.raises(ConfigError, match="holds other files"):
         Stack(tmp_path).up()
-    assert os.listdir(tmp_path) == ["mine.txt"]
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
 def test_a_service_that_fails_is_reported_with_its_log(stack, tmp_path):

@@ -102,7 +102,10 @@ def groups(db: Database, selection: Selection) -> list[held.Group]:
 
 
 def lines(db: Database, selection: Selection, limit: int, offset: int = 0) -> list[Line]:
-    statement = f"select id, state, stream, key, type, error, held_at from @.held where {_SELECTED} order by id limit $5 offset $6"
+    statement = (
+        f"select id, state, stream, key, type, error, held_at from @.held where {_SELECTED} "
+        "order by id limit $5 offset $6"
+    )
     return db.structs(Line, statement, *_parameters(selection), limit, offset)
 
 

@@ -40,9 +40,9 @@ def tell(config: Config, target: Database, problems: list[Problem], *, complete:
         more = [f"…and {len(new) - _MOST_LINES} more. See: tieout status"] if len(new) > _MOST_LINES else []
         if _send(config, "needs attention", [current[key] for key in new[:_MOST_LINES]] + more):
             target.run("insert into @.notices select unnest($1::text[]) on conflict do nothing", new)
-    if complete and (over := list(told - current.keys())):
-        if current or _send(config, "is well again", ["No problem remains."]):
-            target.run("delete from @.notices where problem = any ($1::text[])", over)
+    over = list(told - current.keys()) if complete else []
+    if over and (current or _send(config, "is well again", ["No problem remains."])):
+        target.run("delete from @.notices where problem = any ($1::text[])", over)
 
 
 def _send(config: Config, subject: str, lines: list[str]) -> bool:

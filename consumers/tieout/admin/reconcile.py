@@ -50,7 +50,7 @@ class Report(Struct):
 
 
 def register(config: Config, source: Database, target: Database) -> None:
-    """With no stream there is no set-up: the tables are looked up afresh. With none listed, all that both sides have."""
+    """With no stream there is no set-up: tables are looked up afresh. With none listed, all that both sides have."""
     if not config.tables:
         common = sorted(set(catalog.table_names(source)) & set(catalog.table_names(target)))
         config = msgspec.structs.replace(

@@ -78,7 +78,8 @@ def sync(
     state.migrate(target)
     if state.read(target).source and not config.captures:
         raise ConfigError(
-            f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], or use another `name`."
+            f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
+            "or use another `name`."
         )
     known = registry.read(target, removed=True)
     registry.lock(target, known, known)

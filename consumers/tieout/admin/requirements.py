@@ -27,7 +27,10 @@ def source_for_reading(source: Database, shapes: list[Shape]) -> Iterator[str]:
     yield from _version(source, 14)
     for shape in shapes:
         if not catalog.may(source, shape, "select"):
-            grant = f"GRANT USAGE ON SCHEMA {quote(shape.schema)} TO {_role(source)}; GRANT SELECT ON {catalog.qualified(shape)} TO {_role(source)}"
+            grant = (
+                f"GRANT USAGE ON SCHEMA {quote(shape.schema)} TO {_role(source)}; "
+                f"GRANT SELECT ON {catalog.qualified(shape)} TO {_role(source)}"
+            )
             yield f"We may not read {shape} in the source. Have its owner run: {grant}"
 
 
@@ -66,6 +69,14 @@ def source_for_installing(source: Database, config: Config, shapes: list[Shape])
         owner = "select pg_has_role(relowner, 'usage'), relowner::regrole::text from pg_class where oid = $1::regclass"
         if catalog.may(source, shape, "select") and not (found := source.rows(owner, catalog.qualified(shape))[0])[0]:
             yield f"Only the owner of {shape} can enable triggers on it. Run GRANT {found[1]} TO {_role(source)}, {dba}"
+
+
+def outbox(shape: Shape) -> Iterator[str]:
+    for name in ("id", "aggregatetype", "aggregateid", "type", "payload"):
+        if name not in shape.names:
+            yield f"{shape} is not an outbox in Debezium's shape: it has no column {name}. Check `outbox` in [source]."
+    if "payload" in shape.names and shape.column("payload").base not in ("text", "character varying", "json", "jsonb"):
+        yield f"The payload of {shape} must be JSON, in a text, json or jsonb column. Check `outbox` in [source]."
 
 
 def target_itself(target: Database) -> Iterator[str]:

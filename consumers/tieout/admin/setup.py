@@ -37,6 +37,11 @@ def table_calls(config: Config, source: Database, tables: list[replicas.Wanted])
         calls[f"capture {table.name} with triggers"] = capture.capture_call(
             config, table.name, table.settings, shape, key
         )
+    if config.source and config.source.outbox:
+        shape = catalog.require(source, config.source.outbox).shape
+        refuse(requirements.outbox(shape))
+        script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(shape))
+        calls[f"publish what is inserted into {config.source.outbox}"] = script
     return calls
 
 
@@ -127,6 +132,7 @@ class Setup:
                 refuse(requirements.source_for_streaming(source))
                 if "source" in self.parts:
                     refuse(requirements.source_for_installing(source, config, shapes))
+                table_calls(config, source, self.tables)
                 self._check_stream(source)
         if self.cluster:
             skipped = [] if "topics" in self.parts else config.own_topics
@@ -150,7 +156,10 @@ class Setup:
         if self.target and self.target.exists() and state.read(self.target).source:
             watch.check_source(source, self.target, config.own_topics)
             inputs.verify(config, self.cluster, self.target)
-        in_use = f"Another source has, or had, a pipeline named {config.name!r} on this Kafka. Choose another `name`, or remove what is left of it: tieout teardown"
+        in_use = (
+            f"Another source has, or had, a pipeline named {config.name!r} on this Kafka. "
+            "Choose another `name`, or remove what is left of it: tieout teardown"
+        )
         if not installed and any(self.cluster.ends(self.cluster.topics([config.changes_topic]).values()).values()):
             raise ConfigError(in_use)
         if "connector" in self.parts:
@@ -198,7 +207,7 @@ class Setup:
             before = capture.captured(source)
             for step, call in table_calls(config, source, self.tables).items():
                 capture.run_ddl(source, call)
-                if before != (before := capture.captured(source)):
+                if before != (before := capture.captured(source)) or step.startswith("publish"):
                     self.report(step)
         if source and target and config.captures:
             _confirm_capture(source, target)

@@ -31,12 +31,15 @@ def install(config: Config, source: Database) -> str:
         + _transaction(capture.install_script(config) + grants)
         + capture.script(config, "slot.sql")
         + "\n"
-        + "".join(calls)
+        + "".join(map(_transaction, calls))
     )
 
 
 def uninstall(config: Config) -> str:
-    slot = f"select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = {literal(config.slot)};\n"
+    slot = (
+        "select pg_drop_replication_slot(slot_name) from pg_replication_slots "
+        f"where slot_name = {literal(config.slot)};\n"
+    )
     return (
         _head(config, "Removes")
         + "-- Delete the connector first: tieout teardown --skip source\n"

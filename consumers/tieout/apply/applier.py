@@ -51,7 +51,7 @@ class Applier:
     """Owns one connection to the target, and is used by one thread at a time."""
 
     def __init__(self, config: Config, app: App | None = None) -> None:
-        """Without an `app` it writes rows only, and may not sit idle in a transaction, where it would block the stream."""
+        """Without an `app` it writes rows only, and may not idle in a transaction, where it would block the stream."""
         self.config = config
         self.app = app or App()
         idle = {"idle_in_transaction_session_timeout": "0" if app else "60s"}

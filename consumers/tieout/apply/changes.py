@@ -116,7 +116,7 @@ class TableWriter:
         return self._isolate(changes, attempt)
 
     def _isolate(self, changes: list[Change], attempt: Callable[[list[Change]], None]) -> list[Change]:
-        """Run `attempt` on ever smaller parts, under savepoints, until those that fail stand alone. Returns the rest."""
+        """Try ever smaller parts, under savepoints, until the changes that fail stand alone. Returns the rest."""
         if self.stream in self.tx.halts:
             self.tx.hold(changes, "halted", HALTED)
             return []

@@ -15,8 +15,10 @@ from tieout.store import state
 from tieout.store.held import HeldState, Hold
 from tieout.telemetry.traces import Trace
 
-# stream: new messages, or rows of a first load. heal: the same, though the pipeline is halted.
-# release: held messages, which fail back into their place. repair: rows that the caller has compared; a failure is only reported.
+# stream: new messages, or rows of a first load.
+# heal: the same, though the pipeline is halted.
+# release: held messages, which fail back into their place.
+# repair: rows that the caller has compared; a failure is only reported.
 Mode = Literal["stream", "heal", "release", "repair"]
 
 

@@ -75,7 +75,8 @@ def list_(
         ]
         print_table(["id", "state", "stream", "key", "type", "error"], rows)
         say(
-            f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, or tieout dlq replay --all"
+            f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, "
+            "or tieout dlq replay --all"
         )
     finish(not groups)
 

@@ -28,7 +28,8 @@ def status(now: Status) -> None:
         lines.append(
             (
                 "slot",
-                f"{now.slot}, {'streaming' if now.streaming else 'not streaming'}, holds {decimal(now.wal_bytes or 0)} of WAL",
+                f"{now.slot}, {'streaming' if now.streaming else 'not streaming'}, "
+                f"holds {decimal(now.wal_bytes or 0)} of WAL",
             )
         )
     if now.partitions:
@@ -52,7 +53,8 @@ def status(now: Status) -> None:
         lines.append(
             (
                 topic,
-                f"{sum(offsets):,} records; by partition {' '.join(f'{offset / (sum(offsets) or 1):.0%}' for offset in offsets)}",
+                f"{sum(offsets):,} records; "
+                f"by partition {' '.join(f'{offset / (sum(offsets) or 1):.0%}' for offset in offsets)}",
             )
         )
     if now.hottest_keys:
@@ -79,7 +81,8 @@ def status(now: Status) -> None:
     for table in now.tables:
         if table.unmapped:
             say(
-                f"\n{table.name} has {', '.join(table.unmapped)}, which the replica lacks. To add it: tieout setup --adopt {table.name}"
+                f"\n{table.name} has {', '.join(table.unmapped)}, which the replica lacks. "
+                f"To add it: tieout setup --adopt {table.name}"
             )
 
 
@@ -125,7 +128,8 @@ def conclusion(report: Report, repair: bool) -> None:
         if audit.missing:
             ids = ", ".join(map(str, audit.event_ids[:3])) + ("…" if audit.missing > 3 else "")
             say(
-                f"outbox: {audit.missing:,} events were neither handled nor parked ({ids}); {audit.delivered:,} delivered.",
+                f"outbox: {audit.missing:,} events were neither handled nor parked ({ids}); "
+                f"{audit.delivered:,} delivered.",
                 "yellow",
             )
         else:

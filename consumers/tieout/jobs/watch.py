@@ -51,7 +51,10 @@ def unseen_changes(source: Database, target: Database) -> Iterator[str]:
         if table_stream(name) in halted:
             continue
         if not (triggers and triggers.firing):
-            yield f"The triggers on {name} are disabled or gone, so its changes are missed. Restore them with: tieout setup"
+            yield (
+                f"The triggers on {name} are disabled or gone, so its changes are missed. "
+                "Restore them with: tieout setup"
+            )
         elif triggers.storage != replica.storage and not replica.doubt and not fence.consumers(target):
             yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
 

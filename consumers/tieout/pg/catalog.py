@@ -115,7 +115,8 @@ def estimate(db: Database, shape: Shape) -> tuple[int, int]:
         """select coalesce(sum(case when reltuples > 0 then reltuples else pg_relation_size(oid) / 150 end), 0)::bigint,
                   coalesce(sum(pg_total_relation_size(oid)), 0)::bigint
            from pg_class
-           where relkind = 'r' and (oid = $1::regclass or oid in (select relid from pg_partition_tree($1::regclass)))""",
+           where relkind = 'r' and (oid = $1::regclass or oid in (select relid
+             from pg_partition_tree($1::regclass)))""",
         qualified(shape),
     )[0]
     return rows, size

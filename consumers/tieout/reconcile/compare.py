@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tieout.errors import TieoutError
-from tieout.pg.arrays import array
+from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
 from tieout.reconcile.sides import Seen, Side
 from tieout.store.verdicts import Bucket
@@ -67,20 +67,25 @@ class Comparison:
         sums = range(len(self._settings.sum))
         work.run("discard temp")
         work.run(
-            f"create temp table buckets (source bool, id bigint, label text[], rows bigint, hash numeric{''.join(f', s{n} numeric' for n in sums)})"
+            "create temp table buckets (source bool, id bigint, label text[], rows bigint, "
+            f"hash numeric{''.join(f', s{n} numeric' for n in sums)})"
         )
         work.run("create temp table listed (source bool, key text, bucket bigint, hash bigint, tx text)")
         self._read_both("buckets", self._bucket_query)
 
         def both(column: str) -> str:
-            return f"array[coalesce(sum({column}) filter (where source), 0), coalesce(sum({column}) filter (where not source), 0)]"
+            return (
+                f"array[coalesce(sum({column}) filter (where source), 0), coalesce(sum({column}) filter (where not "
+                "source), 0)]"
+            )
 
         work.run(
             f"""create temp table differing as
                 select id, min(label) as label, {both("rows")} as rows, false as confirmed,
                        array[{", ".join(both(f"s{n}") for n in sums)}]::text[] as sums
                 from buckets group by id
-                having sum(case when source then rows else -rows end) <> 0 or sum(case when source then hash else -hash end) <> 0"""
+                having sum(case when source then rows else -rows end) <> 0 or sum(case when source then hash
+                  else -hash end) <> 0"""
         )
         self.source_rows, self.target_rows = map(int, work.value(f"select {both('rows')} from buckets"))
         if ids := work.column(f"select id from differing limit {_MOST_NAMED_BUCKETS + 1}"):
@@ -106,7 +111,8 @@ class Comparison:
         by = [side.values[name].sql for name in self._settings.by]
         label = f"array[{', '.join(f'{value}::text' for value in by)}]::text[]"
         sums = "".join(f", sum({side.values[name].sql}::numeric)" for name in self._settings.sum)
-        return f"""select {side is self._sides[0]}, {self._bucket(side)}, {label}, count(*), sum({side.fingerprint}){sums}
+        return f"""select {side is self._sides[0]}, {self._bucket(side)}, {label}, count(*),
+                   sum({side.fingerprint}){sums}
                    from {side.relation} where {page} group by {", ".join(["2", *by])}"""
 
     def _row_query(self, side: Side, page: str, ids: list[int]) -> str:
@@ -169,23 +175,26 @@ class Comparison:
         self._work.run(
             """insert into candidates
                select number + $6, key, buckets, a, b, c, d from candidates
-               join unnest($1::bigint[], $2::bigint[], $3::text[], $4::bigint[], $5::text[]) as seen (number, a, b, c, d)
+               join unnest($1::bigint[], $2::bigint[], $3::text[], $4::bigint[], $5::text[]) as seen (number, a, b, c,
+                 d)
                using (number)""",
-            *map(array, zip(*columns, strict=True)),
+            *arrays(columns, 5),
             self.candidates,
         )
 
     def confirm(self, candidates: Sequence[Candidate]) -> None:
         self._work.run(
             """update differing set confirmed = true where not confirmed
-               and id = any (array(select distinct unnest(buckets) from candidates where number = any ($1::bigint[])))""",
+               and id = any (array(select distinct unnest(buckets) from candidates
+                 where number = any ($1::bigint[])))""",
             array([candidate.number for candidate in candidates]),
         )
 
     def confirmed_buckets(self, limit: int) -> tuple[int, list[Bucket]]:
         """Only these are reported: under live writes, others differ just because they were read at two moments."""
         rows = self._work.rows(
-            "select id, label, rows, sums, count(*) over () from differing where confirmed order by label desc, id limit $1",
+            "select id, label, rows, sums, count(*) over () from differing where confirmed "
+            "order by label desc, id limit $1",
             limit,
         )
         buckets = [

@@ -46,7 +46,11 @@ class Confirmer:
 
     def diverged(self, comparison: Comparison) -> Iterator[list[Diverged]]:
         if self.config.captures:
-            yield from map(self._behind_fence, comparison.pages())
+            # A change that was on its way may be older than a column, and lack it. One from a later round cannot be.
+            for _ in range(2):
+                self.overtaken = 0
+                for page in comparison.pages():
+                    yield self._behind_fence(page, comparison)
         elif comparison.candidates:
             yield from self._after_settling(comparison)
 
@@ -54,7 +58,7 @@ class Confirmer:
         with self.target.db.snapshot():
             return list(zip(self.target.look(keys), self.replica.ledger.versions(self.target.db, keys), strict=True))
 
-    def _behind_fence(self, page: list[Candidate]) -> list[Diverged]:
+    def _behind_fence(self, page: list[Candidate], comparison: Comparison) -> list[Diverged]:
         """Read the target, then the source, then let the stream catch up, and read the target again.
 
         Whatever the source's row owed to a change that the ledger lacked has arrived by then, and moved the ledger.
@@ -81,12 +85,12 @@ class Confirmer:
         ]
         caught_up = not any(on_its_way) or self._pass_fence()
         parked = held.covered(target, table_stream(name), keys)
-        confirmed = []
+        confirmed, overtaken = [], []
         for one, now, waits, version, kept in zip(
             found, self._look_at_target(keys), on_its_way, logged, parked, strict=True
         ):
             if now[1] != one.version or (now[0] != one.candidate.target and waits):
-                self.overtaken += 1
+                overtaken.append(one.candidate)
             elif now[0] != one.candidate.target:
                 self.unconfirmed += 1
                 self.obstacle = self.obstacle or "Something other than the stream is writing to the replica."
@@ -95,6 +99,8 @@ class Confirmer:
             else:
                 one.stamp = max(one.stamp, version, truncated, kept)
                 confirmed.append(one)
+        self.overtaken += len(overtaken)
+        comparison.look_again(overtaken)
         return confirmed
 
     def _pass_fence(self) -> bool:
@@ -125,9 +131,8 @@ class Confirmer:
                         still.append(Diverged(now, version, version or 0))
                     elif _differ(seen, copy):
                         moving.append(now)
-                if moving:
-                    comparison.look_again(moving)
-                    self.unconfirmed += len(moving)
+                comparison.look_again(moving)
+                self.unconfirmed += len(moving)
                 yield still
             if not self.unconfirmed:
                 return

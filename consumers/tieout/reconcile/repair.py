@@ -115,4 +115,7 @@ def digest_of(replica: Replica) -> str:
 def entry_of(replica: Replica) -> str:
     """The ledger's entry for the key in `r.key`."""
     casts = enumerate(replica.key_types, 1)
-    return f"select * from {replica.ledger.name} where {' and '.join(f'k{n} = r.key[{n}]::{cast}' for n, cast in casts)} limit 1"
+    return (
+        f"select * from {replica.ledger.name} "
+        f"where {' and '.join(f'k{n} = r.key[{n}]::{cast}' for n, cast in casts)} limit 1"
+    )

@@ -49,7 +49,8 @@ class Side:
     same_encoding: bool = True
 
     def hash_of(self, columns: Sequence[str]) -> str:
-        return f"hash_record_extended(row({', '.join(self._hashable(self.values[name]) for name in columns)}), {self.seed})"
+        fields = ", ".join(self._hashable(self.values[name]) for name in columns)
+        return f"hash_record_extended(row({fields}), {self.seed})"
 
     def _hashable(self, value: Value) -> str:
         if value.type in _HASHED_WHOLE:
@@ -60,14 +61,17 @@ class Side:
 
     @property
     def fingerprint(self) -> str:
-        """A record's hash is linear in its fields, so a sum of them would miss two rows that swap values. This is not."""
+        """A record's hash is linear in its fields, so a sum of them would miss rows that swap values. Hash it again."""
         return f"hashtextextended({self.hash_of(list(self.values))}::text, {self.seed})"
 
     def pages(self) -> Iterator[str]:
         """Conditions that cut the rows into ranges of this side's own key order, so that no statement runs for long."""
         key, past = quote_all(self.key), "true"
         while True:
-            select = f"select {key} from {self.relation} where {past} and {self.window} order by {key} offset {_PAGE_ROWS} limit 1"
+            select = (
+                f"select {key} from {self.relation} where {past} and {self.window} "
+                f"order by {key} offset {_PAGE_ROWS} limit 1"
+            )
             row = self.db.literals().execute(self.db.text(select)).fetchone()
             bound = f"({', '.join(map(literal, row or ()))})"
             yield f"{past} and {self.window} and {self.present}" + (f" and ({key}) < {bound}" if row else "")
@@ -76,7 +80,7 @@ class Side:
             past = f"({key}) >= {bound}"
 
     def by_keys(self, columns: str, lock: str = "") -> str:
-        """For each key in the first parameters, in order, these columns of its row, or NULLs. The window does not apply."""
+        """For each key in the first parameters, in order, these columns of its row, or NULLs, whatever the window."""
         names = [f"_k{number}" for number in range(len(self.key))]
         wanted = f"select {unnest(self.key_types, names)}, generate_series(1, cardinality($1::text[])) as _place"
         match = " and ".join(f"{quote(column)} = _wanted.{name}" for column, name in zip(self.key, names, strict=True))

@@ -133,7 +133,8 @@ class Reconciler:
             verdict.notes.append(refusal)
         if spared:
             verdict.notes.append(
-                f"{spared:,} extra rows were never written by tieout, and stay. To delete them: tieout reconcile --repair"
+                f"{spared:,} extra rows were never written by tieout, and stay. "
+                "To delete them: tieout reconcile --repair"
             )
         if repairer.failure:
             hold = repairer.failure

@@ -68,7 +68,8 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
         f"""select id, key, row_before::text, version_before, event_id_before, image_before
             from @.repairs r, lateral ({entry_of(replica)}) as l
             where run = $1 and table_name = $2 and id > $3 and not undone
-              and (l.version, l.event_id) = (r.version, '{REPAIRED}') and row_after is not distinct from {digest_of(replica)}
+              and (l.version, l.event_id) = (r.version, '{REPAIRED}') and row_after is not distinct
+                from {digest_of(replica)}
             order by id limit {_PAGE}""",
         run,
         replica.name,

@@ -144,7 +144,7 @@ class Jobs:
         return bool(source.value(passed, self.config.slot, here))
 
     def audit(self, source: Database, target: Database, seen: logs.Snapshot) -> None:
-        """A lost change is delivered at once, since versions keep it in order. What has a handler waits for a person."""
+        """A lost change is delivered at once: versions keep it in order. What has a handler waits for a person."""
         config = self.config
         whole = bool(state.read(target).missing)
         missing = audit.find(config, source, target, seen, whole_outbox=whole)

@@ -131,7 +131,8 @@ def health(db: Database) -> Health | None:
         return None
     return db.structs(
         Health,
-        """select concat_ws('/', (pg_control_system()).system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), id)
+        """select concat_ws('/', (pg_control_system()).system_identifier, left(pg_walfile_name(pg_current_wal_lsn()),
+           8), id)
                       as identity,
                   id::text as installation, (select last_value from @.versions) as version,
                   (select last_value from @.fences) as fence, clock_timestamp() as now, wal_status as slot,

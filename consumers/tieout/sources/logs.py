@@ -120,7 +120,10 @@ def account(db: Database, config: Config, xid: int) -> None:
 def _oldest(table: str, order: str, accounted: str) -> str:
     """The first few rows, if they are old and accounted for. A batch of young rows ends the search."""
     first = f"select ctid, created_at from {table} where xid < ({accounted}) order by xid, {order} limit {_PRUNE}"
-    return f"delete from {table} where ctid = any (array(select ctid from ({first}) as first where created_at < now() - $1))"
+    return (
+        f"delete from {table} where ctid = any (array(select ctid from ({first}) as first "
+        "where created_at < now() - $1))"
+    )
 
 
 def prune_changelog(db: Database, config: Config, age: timedelta) -> int:
@@ -145,7 +148,8 @@ def hottest_keys(db: Database, limit: int = 3) -> list[tuple[str, float]]:
                select key, (count(*) / sum(count(*)) over ())::float8 as share from (
                    (select key, created_at from @.changelog order by xid desc limit 5000)
                    union all
-                   (select aggregatetype || ':' || aggregateid, created_at from tieout.outbox order by xid desc limit 5000)
+                   (select aggregatetype || ':' || aggregateid, created_at from tieout.outbox
+                     order by xid desc limit 5000)
                ) as latest where created_at > now() - interval '1 hour' group by key
            ) as keys order by share desc, key limit $1""",
         limit,

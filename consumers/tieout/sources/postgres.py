@@ -45,7 +45,10 @@ def fetch(
     names = [f"_k{number}" for number in range(len(table.key))]
     keys = unnest([*(column.base for column in table.key_columns), "xid", "int"], [*names, "_xmin", "_place"])
     match = " and ".join(f"t.{quote(column)} = {name}" for column, name in zip(table.key, names, strict=True))
-    row = f"select {quote_all(table.source.names)} from {qualified(table.source)} t where {match} and t.xmin = _xmin limit 1"
+    row = (
+        f"select {quote_all(table.source.names)} from {qualified(table.source)} t where {match} "
+        "and t.xmin = _xmin limit 1"
+    )
     select = f"select found.*, _place from (select {keys}) as wanted, lateral ({row}) as found"
     parameters = arrays([(*key, xmin, place) for place, (key, xmin) in enumerate(wanted)], 0)
     yield from _chunks(table, db.literals().stream(db.text(select), parameters, size=100), None)

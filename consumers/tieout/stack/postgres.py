@@ -59,8 +59,10 @@ class Postgres(Service):
                 )
         # We know that no server runs here, but a killed one that nobody has reaped still looks alive to PostgreSQL.
         (self.data / "postmaster.pid").unlink(missing_ok=True)
-        settings = [f"--{name}={value}" for name, value in _SETTINGS.items()]
-        return [f"{programs}/postgres", "-D", str(self.data.resolve()), "-p", str(self.port), *settings]
+        file, marker = self.data / "postgresql.conf", "\n# tieout stack; ALTER SYSTEM overrides these\n"
+        ours = "".join(f"{name} = '{value}'\n" for name, value in _SETTINGS.items())
+        file.write_text(file.read_text().partition(marker)[0] + marker + ours)
+        return [f"{programs}/postgres", "-D", str(self.data.resolve()), "-p", str(self.port)]
 
     def _make_data_folder(self) -> None:
         self.delete()

@@ -1,4 +1,4 @@
-"""Messages kept whole until they can be applied: dead letters, those waiting behind one, and those of a halted stream."""
+"""Messages kept whole until they can be applied: dead letters, those behind one, and those of a halted stream."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -106,7 +106,7 @@ def first_held(db: Database, lines: Iterable[tuple[str, str]]) -> dict[tuple[str
 
 
 def take_releasable(db: Database, after: int, rows: int, size: int) -> list[StoredRecord]:
-    """Take the next messages that nothing stands in front of. Those that are not held again go with `finish_release`."""
+    """Take the next messages that nothing stands in front of. `finish_release` removes those not held again."""
     taken = db.rows(
         f"""with next as (
                 select id, octet_length(raw_value) as size from @.held h

@@ -92,7 +92,10 @@ class Ledger:
         """For each key in the parameters, in their order, these columns of its entry, or NULLs."""
         places = "generate_series(1, cardinality($1::text[])) as place"
         entry = f"select * from {self.name} l where {self.same_key} limit 1"
-        return f"select {columns} from (select {self.key_rows}, {places}) s left join lateral ({entry}) l on true order by place"
+        return (
+            f"select {columns} from (select {self.key_rows}, {places}) s left join lateral ({entry}) l on true "
+            "order by place"
+        )
 
     def versions(self, db: Database, keys: Sequence[Sequence[str]]) -> list[int | None]:
         return db.column(self._lookup("l.version"), *self.key_arrays(keys))
@@ -112,7 +115,8 @@ class Ledger:
         bounds = ", ".join(f"${number}::text::{type}" for number, type in enumerate(self.key_types, 1))
         found = db.rows(
             f"""select {self.key_literals}, version, event_id, image
-                from (select *, sum(octet_length(image)) over (order by {keys} rows between unbounded preceding and 1 preceding)
+                from (select *, sum(octet_length(image)) over (order by {keys} rows between unbounded preceding
+                  and 1 preceding)
                                 as earlier
                       from (select * from {self.name} {f"where ({keys}) > ({bounds})" if after else ""}
                             order by {keys} limit {rows}) as next) l

@@ -94,7 +94,10 @@ class Projection:
         if not self._mark:
             return f"delete from {self._target} t using ({keys}) s where {self._same_key}"
         mark = quote(self.table.settings.mark_deleted or "")
-        return f"update {self._target} t set {mark} = {self._mark} from ({keys}) s where {self._same_key} and {live(self.table)}"
+        return (
+            f"update {self._target} t set {mark} = {self._mark} from ({keys}) s where {self._same_key} "
+            f"and {live(self.table)}"
+        )
 
     def _for(self, columns: Columns) -> _Statements:
         if columns not in self._statements:

@@ -57,7 +57,8 @@ def require(db: Database, name: str) -> Replica:
 def lock(db: Database, names: Iterable[str], exclusive: Iterable[str]) -> None:
     """Stream batches share a table. Whatever else writes to it, or changes how it is written, has it alone."""
     db.run(
-        """select case when name = any ($3::text[]) then pg_advisory_xact_lock(key) else pg_advisory_xact_lock_shared(key) end
+        """select case when name = any ($3::text[]) then pg_advisory_xact_lock(key)
+           else pg_advisory_xact_lock_shared(key) end
            from unnest($2::text[]) as name, hashtextextended($1 || ' table ' || name, 0) as key""",
         db.schema,
         array(sorted(names)),
