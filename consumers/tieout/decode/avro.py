@@ -60,7 +60,10 @@ class AvroPayloads:
             raise BadMessage("The payload is not Avro in the Confluent wire format. Edit or discard it.")
         reader = _reader(_encode(reader_schema)) if reader_schema else None
         datum = avro.read(framed[1], self._writer(framed[0]), reader)
-        text = _encode(datum)
+        try:
+            text = _encode(datum)
+        except (TypeError, ValueError):
+            raise BadMessage("The Avro payload has no JSON form. Mend the producer's schema.") from None
         if b"null" in text and not _is_finite(datum):
             raise BadMessage(
                 "The payload holds NaN or an infinity, which a handler cannot be given. Edit or discard it."

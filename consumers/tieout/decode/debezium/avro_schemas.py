@@ -33,13 +33,13 @@ def _translate(node: Any) -> dict[str, Any]:
         branches = [branch for branch in node if branch["type"] != "null"]
         return _translate(branches[0]) if len(branches) == 1 else {"type": "union"}
     kind, logical = node["type"], node.get("logicalType")
-    parameters = {}
-    if logical == "decimal":
-        parameters = {"scale": str(node.get("scale", 0))}
+    parameters = {"scale": str(node.get("scale", 0))} if logical == "decimal" else {}
+    if kind != "record":  # columns share a record's definition, so its parameters may be another column's
+        parameters |= node.get("connect.parameters", {})
     return {
         "type": node.get("connect.type") or _TYPES.get(kind, kind),
         "name": node.get("connect.name") or (node["name"] if kind == "record" else _LOGICAL.get(logical, logical)),
-        "parameters": parameters | node.get("connect.parameters", {}),
+        "parameters": parameters,
         "fields": [_translate(field["type"]) | {"field": field["name"]} for field in node.get("fields", ())],
         "items": _translate(node["items"]) if kind == "array" else None,
     }

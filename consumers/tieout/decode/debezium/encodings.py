@@ -17,7 +17,7 @@ Convert = Callable[[Any], str]
 TIME, TIMETZ = "time without time zone", "time with time zone"
 TIMESTAMP, TIMESTAMPTZ = "timestamp without time zone", "timestamp with time zone"
 
-_BELOW_MICROS = re.compile(r"(?<=:\d\d)(\.\d{6})\d+")
+_BELOW_MICROS = re.compile(r"\.([0-9]{6})[0-9]+")
 _is_java_array = re.compile(r"\[+(?:L[\w.$]+;|[A-Z])@[0-9a-f]{1,8}").fullmatch
 
 
@@ -113,6 +113,8 @@ def bits(length: int) -> Encoding:
 
 
 def array(element: Encoding) -> Encoding:
+    if (element.type or "").startswith("bit("):
+        return refused(f"{element.type}[]", ValueError, "Debezium does not send arrays of bits")
     return Encoding(element.type and f"{element.type}[]", list, partial(_list, element.checked()), element.fine)
 
 
@@ -142,17 +144,17 @@ class Hint(Struct, frozen=True):
             return encoding
         if self.digits == "keep":
             return replace(encoding, type="text")
-        convert, cut = encoding.convert, self.digits == "cut"
+        convert, is_finer, cut = encoding.convert, _BELOW_MICROS.search, self.digits == "cut"
 
         def literal(value: Any) -> str:
             text = convert(value)
-            if not _BELOW_MICROS.search(text):
+            if not is_finer(text):
                 return text
             if not cut:
                 raise ValueError(
                     'it has digits below a microsecond. In `types`, add "cut" to drop them, or "keep" for a text column'
                 )
-            return _BELOW_MICROS.sub(lambda found: found[1].rstrip("0").rstrip("."), text)
+            return _BELOW_MICROS.sub(lambda found: f".{found[1]}".rstrip(".0"), text)
 
         return replace(encoding, convert=literal)
 

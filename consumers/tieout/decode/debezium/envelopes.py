@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import partial
-from hashlib import blake2b
+from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
@@ -19,6 +19,8 @@ from tieout.messages import NO_IMAGE, Change, Record, log_version
 __all__ = ["Description", "EnvelopeDecoder", "Hints"]
 
 _encode = msgspec.json.Encoder().encode
+_uuid = msgspec.msgpack.Decoder(UUID).decode  # given 16 bytes with their header, several times faster than UUID()
+_BACKSLASH = ord("\\")
 _WITH_IMAGE = ("c", "u", "r")
 
 
@@ -38,7 +40,8 @@ def _value_layout(hints: Hints, schema: Schema | None) -> tuple[Any, Columns]:
         connector = ((source and source.name) or "").removeprefix("io.debezium.connector.").partition(".")[0]
         columns = Described(hints, after, connector, hints.exclude)
     fields = {"op": str, "source": Source, "after": columns.type, "ts_ms": int}  # `before` is skipped unread
-    return msgspec.defstruct("Envelope", [(name, type | None, None) for name, type in fields.items()]), columns
+    optional = [(name, type | None, None) for name, type in fields.items()]
+    return msgspec.defstruct("Envelope", optional, gc=False), columns
 
 
 def _key_layout(hints: Hints, connector: str, schema: Schema | None) -> tuple[Any, Columns]:
@@ -50,7 +53,7 @@ class EnvelopeDecoder:
     """Decodes one table's topic. It raises only BadMessage, Drift and, when the registry is away, Outage."""
 
     def __init__(self, hints: Hints, schemas: Schemas | None) -> None:
-        self._hints, self._table = hints, hints.table
+        self._hints, self._table, self._order = hints, hints.table, list(hints.key)
         self._values = Reader(partial(_value_layout, hints), schemas, avro.VALUE_HEADER)
         self._heartbeats = Reader(lambda _: (_Heartbeat, Undescribed(hints, ())), schemas, avro.VALUE_HEADER)
         self._keys = {name: Reader(partial(_key_layout, hints, name), schemas, avro.KEY_HEADER) for name in POSITIONS}
@@ -105,15 +108,15 @@ class EnvelopeDecoder:
             raise ValueError("its `source` has no position in the log")
 
         key = () if op == "t" else self._key_literals(record, source.connector)
-        raw, partial = NO_IMAGE, False
+        raw, incomplete = NO_IMAGE, False
         if op in _WITH_IMAGE:
             if envelope.after is None:
                 raise ValueError("it has no `after`")
             row = columns.literals(envelope.after)
             if not snapshot and not UNCHANGED.isdisjoint(row.values()) and _may_omit(record, op, source):
-                row, partial = {name: value for name, value in row.items() if value not in UNCHANGED}, True
+                row, incomplete = {name: value for name, value in row.items() if value not in UNCHANGED}, True
             image = _encode(row)
-            if b"\\u0000" in image:
+            if _BACKSLASH in image:
                 self._refuse_nul(row)
             raw = msgspec.Raw(image)
         elif op != "d" and op != "t":
@@ -132,22 +135,24 @@ class EnvelopeDecoder:
             self._table,
             key,
             log_version(position or 0, offset if offset > 0 else 0, millis),
-            msgspec.convert(blake2b(identity, digest_size=16).digest(), UUID),
+            _uuid(b"\xc4\x10" + sha256(identity).digest()[:16]),
             raw,
             at,
             snapshot=snapshot,
-            partial=partial,
+            partial=incomplete,
         )
 
     def _key(self, record: Record, connector: str) -> tuple[Row, Columns]:
         data = record.key()
-        key, columns = self._keys[connector].read(data, record) if data else (None, None)
-        if not key or columns is None:
-            raise Drift(
-                f"The records of {self._table} have no key. Give the table a primary key, or set message.key.columns "
-                "on the connector."
-            )
-        return key, columns
+        try:
+            if data and (found := self._keys[connector].read(data, record))[0]:
+                return found
+        except msgspec.DecodeError as error:
+            raise ValueError(f"its key is not a row as key.converter writes it in JSON or Avro ({error})") from None
+        raise Drift(
+            f"The records of {self._table} have no key. Give the table a primary key, or set message.key.columns "
+            "on the connector."
+        )
 
     def _key_names(self, key: Row) -> tuple[str, ...]:
         """Under any key but Kafka's, a row's changes could be in several partitions, and its delete not name it."""
@@ -162,8 +167,8 @@ class EnvelopeDecoder:
     def _key_literals(self, record: Record, connector: str) -> tuple[str, ...]:
         key, columns = self._key(record, connector)
         columns.literals(key)
-        ordered = not self._hints.key or tuple(key) == self._hints.key
-        values = tuple(key.values()) if ordered else tuple(key[name] for name in self._key_names(key))
+        ordered = not self._order or [*key] == self._order
+        values = (*key.values(),) if ordered else tuple(key[name] for name in self._key_names(key))
         for value in values:
             if value is None or value in UNCHANGED or "\0" in value:
                 raise ValueError("a column of its key is NULL, is missing or holds a NUL")

@@ -32,7 +32,7 @@ class _Plan(NamedTuple):
     columns: Columns
 
 
-_unwrap = msgspec.json.Decoder(_Wrapped).decode
+_unwrap = msgspec.json.Decoder(_Wrapped | None).decode
 _schema = msgspec.json.Decoder(Schema).decode
 
 
@@ -49,12 +49,16 @@ class Reader:
     def read(self, data: bytes, record: Record) -> tuple[Any, Columns]:
         for prefix, length, read, columns in self._prefixes:
             if data.startswith(prefix) and data[-1] == 125:  # the closing brace
-                return read(data[length:-1]), columns
-        if framed := avro.unframe(data, record.headers() if self._schemas else None, self._header):
+                try:
+                    return read(data[length:-1]), columns
+                except msgspec.DecodeError:  # something may follow the payload
+                    break
+        headers = record.headers() if self._schemas else None
+        if (headers or data[:1] == b"\0") and (framed := avro.unframe(data, headers, self._header)):
             read, columns = self._avro(framed[0])
             return read(framed[1]), columns
         read, columns = self._bare
-        if b'"payload"' in data and (wrapped := _unwrap(data)).schema and wrapped.payload:
+        if not data.startswith(b'{"before":') and (wrapped := _unwrap(data)) and wrapped.schema and wrapped.payload:
             schema = bytes(wrapped.schema)
             if schema.startswith(b"{") or (schema == b"null" and bytes(wrapped.payload)[0] in b"{n"):
                 read, columns = self._json(schema)

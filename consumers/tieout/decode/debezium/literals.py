@@ -12,10 +12,11 @@ from typing import Any
 import msgspec
 
 PLACEHOLDER = "__debezium_unavailable_value"
+MOST_BITS = 4096
 
 _MOST_SCALE, _MOST_DIGITS = 16_383, 131_072  # what PostgreSQL's numeric holds after and before the point
 _MOST_BYTES = 8192  # of an unscaled decimal: printing one takes quadratic time
-_MOST_BITS = 65_536
+_MOST_ZEROS = 130  # beyond which a number keeps its exponent, so that a few bytes never become many
 _SPECIAL = {
     "NaN": "NaN",
     "NAN": "NaN",
@@ -25,6 +26,7 @@ _SPECIAL = {
     "NEGATIVE_INFINITY": "-Infinity",
     PLACEHOLDER: PLACEHOLDER,
 }
+_from_bytes = int.from_bytes
 _FLOAT4 = struct.Struct("f")
 _is_plain_number = re.compile(r"-?\d+(?:\.\d+)?", re.ASCII).fullmatch
 _needs_quotes = re.compile(r'[{},"\\\s]|\A(?:null)?\Z', re.ASCII | re.IGNORECASE).search
@@ -45,8 +47,8 @@ def hex_bytea(text: str) -> str:
 
 
 def bits(length: int) -> Callable[[Any], str]:
-    if not 0 < length <= _MOST_BITS:
-        raise ValueError(f"a bit string must have 1 to {_MOST_BITS} bits")
+    if not 0 < length <= MOST_BITS:
+        raise ValueError(f"a bit string must have 1 to {MOST_BITS} bits")
 
     def literal(value: bytes | str) -> str:
         number = int.from_bytes(binary(value), "little")
@@ -58,10 +60,12 @@ def bits(length: int) -> Callable[[Any], str]:
 
 
 def number(value: Decimal | int) -> str:
+    if type(value) not in (int, Decimal):
+        raise ValueError("it is not a number")
     exact = Decimal(value)
     if not -_MOST_SCALE <= exact.adjusted() < _MOST_DIGITS:
         raise ValueError("it is outside the range of numeric")
-    return f"{exact:f}"
+    return f"{exact:f}" if abs(exact.adjusted()) <= _MOST_ZEROS else f"{exact:e}"
 
 
 def decimal_text(text: str) -> str:
@@ -73,14 +77,20 @@ def decimal(scale: int) -> Callable[[Any], str]:
         raise ValueError(f"a decimal's scale must be at most {_MOST_SCALE}")
 
     def literal(value: Any) -> str:
-        if type(value) in (int, Decimal):  # decimal.format=NUMERIC
+        if type(value) is str:
+            value = a2b_base64(value, strict_mode=True)
+        elif type(value) is not bytes:  # decimal.format=NUMERIC
             return number(value)
-        unscaled = binary(value)
-        if not 0 < len(unscaled) <= _MOST_BYTES:
+        whole = _from_bytes(value, signed=True)
+        if 0 < len(value) < 256:
+            digits = str(abs(whole))
+        elif 0 < len(value) <= _MOST_BYTES:
+            digits = str(Decimal(abs(whole)))  # str refuses a very long int
+        else:
             raise ValueError(f"a decimal must have 1 to {_MOST_BYTES} bytes")
-        whole = int.from_bytes(unscaled, signed=True)
-        digits = str(abs(whole) if len(unscaled) < 256 else Decimal(abs(whole)))  # str refuses a very long int
-        if scale > 0:
+        if not -_MOST_ZEROS <= scale <= _MOST_ZEROS + len(digits):
+            digits = f"{digits}e{-scale}"
+        elif scale > 0:
             digits = digits.zfill(scale + 1)
             digits = f"{digits[:-scale]}.{digits[-scale:]}"
         elif whole:

@@ -142,6 +142,8 @@ def _named(name: str, origin: _Origin) -> Encoding:
     encoding = WORDS[_NAMED[name]]
     if name.startswith(_CONNECT) and (origin.length if origin.binlog else origin.scale) in range(4, 10):
         return refused(encoding.type, ValueError, "time.precision.mode=connect cut it to milliseconds. Remove that")
+    if origin.postgres or origin.binlog:  # which have nothing below a microsecond to look for
+        encoding = replace(encoding, fine=False)
     if encoding.type == encodings.TIME and origin.binlog:
         return replace(encoding, type="interval")
     if origin.postgres and origin.type in ("box", "lseg", "path", "polygon"):

@@ -1,6 +1,7 @@
 """Reads a JSON value that has neither a schema nor a hint, where there is only one way to read it."""
 
 import re
+from functools import partial
 from typing import Any
 
 from tieout.decode.debezium import encodings, literals
@@ -17,21 +18,27 @@ _TEMPORAL = {
     TIMESTAMPTZ: ("timestamp_zoned", "timestamp_us"),
     "interval": ("interval_iso", "interval_us"),
 }
-_BINARY = {"bytea": "bytes", "bit": "bits(8)", "bit varying": "bits(8)"} | dict.fromkeys(AS_BYTES, "bytes_as_text")
+_BINARY = {
+    "bytea": "bytes",
+    **dict.fromkeys(("bit", '"bit"', "bit varying"), "bits(8)"),
+    **dict.fromkeys(AS_BYTES, "bytes_as_text"),
+}
+_FLOATS = {"real": literals.real, "double precision": literals.double}
 _may_be_base64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?").fullmatch
 
 
 def unhinted(target: str | None) -> Encoding:
     """`target` is the column's type in the replica. It shows what a value cannot plainly be, and never what it is."""
     if target and target.endswith("[]"):
-        return encodings.Encoding(None, list, encodings.array(unhinted(target[:-2])).convert, target[:-2] in _TEMPORAL)
+        return Encoding(None, list, encodings.array(unhinted(target[:-2])).convert, target[:-2] in _TEMPORAL)
     if target in _TEMPORAL:
         return Encoding(None, None, _temporal(*_TEMPORAL[target]), fine=True)
     if target in _BINARY:
         return Encoding(None, None, _binary(_BINARY[target]))
     if target in NUMBERS or target == "money":
-        return Encoding(None, None, _float if target in ("real", "double precision") else _number)
-    return Encoding(None, None, literals.hstore if target == "hstore" else _plain)
+        return Encoding(None, None, partial(_float, _FLOATS[target]) if target in _FLOATS else _number)
+    is_hstore = target and target.rpartition(".")[2] == "hstore"  # an extension's type comes with its schema
+    return Encoding(None, None, literals.hstore if is_hstore else _plain)
 
 
 def _plain(value: Any) -> str:
@@ -56,8 +63,8 @@ def _number(value: Any) -> str:
     return literals.decimal_text(value)
 
 
-def _float(value: Any) -> str:
-    return value if value == "Infinity" else _number(value) if type(value) in (str, dict) else literals.double(value)
+def _float(convert: encodings.Convert, value: Any) -> str:
+    return _number(value) if type(value) in (str, dict) and value != "Infinity" else convert(value)
 
 
 def _temporal(for_text: str, for_number: str) -> encodings.Convert:

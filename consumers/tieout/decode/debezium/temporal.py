@@ -79,6 +79,7 @@ def _offset(zone: str) -> int:
     return -seconds if zone[0] == "-" else seconds
 
 
+@lru_cache(maxsize=8192)
 def date(days: int) -> str:
     return _ENDLESS_DATES.get(days) or "".join(_calendar(days))
 
