@@ -30,11 +30,16 @@ class Prepared:
             for change in changes:
                 if latest[change.key] is not change:
                     check(replica.spec, change)
-        self.changes = list(latest.values())
+        # In key order, or nearly, each index page is visited once.
+        self.changes = [latest[key] for key in sorted(latest, key=_nearly_in_order)]
         if set(map(len, latest)) - {len(replica.key_types)}:
             raise BadMessage("The change has no whole key")
         self.claim = replica.ledger.parameters(self.changes)
         self.rows = rows(replica, self.changes)
+
+
+def _nearly_in_order(key: tuple[str, ...]) -> str:
+    return key[0].rjust(12) if key else ""
 
 
 def rows(replica: Replica, changes: Sequence[Change]) -> Rows:
