@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import tieout
-from tests.ops.tools import run
+from tests.ops.tools import answers, run
 from tests.support.pipeline import eventually
 from tests.telemetry.watched import PAYLOAD, Watched, emit_again, in_kafka, shop
 from tieout.stack import jaeger as installed
@@ -301,6 +301,13 @@ def test_the_stack_has_jaeger_only_where_it_is_installed(untraced_stack, tmp_pat
     stack.jaeger.kill()
     Stack(stack.folder).start_jaeger()
     assert exported(stack) == variables, "a shell's variables outlast a restart"
+
+    for service in stack.services:  # so that `down` knows only of Jaeger
+        (stack.folder / f"{service.name}.pid").unlink()
+    url = stack.jaeger.url
+    assert answers(f"{url}/api/services")
+    tieout_command("stack", "down", "--dir", stack.folder)
+    assert not answers(f"{url}/api/services")
 
 
 def test_the_demo_prints_the_address_of_a_whole_trace(untraced_stack):

@@ -52,6 +52,7 @@ def test_metrics_say_what_happened_and_sigterm_ends_the_server(p):
     assert [abs(skew) < 1 for skew in consumer.values("clock_skew_seconds")] == [True, True]
     assert consumer.get("/readyz") == (200, "ok"), "a dead letter stops only its own key"
     assert PAYLOAD not in consumer.get("/metrics")[1]
+    assert "order:8" in [key for key, _ in p.status().hottest_keys[:2]]
     consumer.stop()
 
 
