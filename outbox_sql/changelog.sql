@@ -189,7 +189,8 @@ end $$;
 -- committed before the fence was called. The connector's heartbeat is a fence too.
 create table if not exists topics (
     topic text primary key,
-    partitions integer not null
+    partitions integer not null,
+    wal boolean not null default false  -- the second connector writes it, and so carries its markers
 );
 create sequence if not exists fences cache 1;
 create table if not exists markers (
@@ -200,6 +201,8 @@ create table if not exists markers (
     payload text not null
 );
 
+create table if not exists wal_markers (like markers including all);
+
 create or replace function fence() returns bigint language plpgsql security definer
 set search_path from current set timezone = 'UTC' as $$
 declare
@@ -207,33 +210,60 @@ declare
 begin
     -- The log is read only as far as it has been flushed.
     perform set_config('synchronous_commit', 'local', true) where current_setting('synchronous_commit') = 'off';
-    insert into markers
-    select id, topic, partition, 'marker', json_build_object(
-        'v', 1, 'id', id, 'kind', 'marker', 'fence', fence, 'at', clock_timestamp(),
-        'version', (select case when is_called then last_value else 0 end from versions))
-    from (select gen_random_uuid() as id, topic, generate_series(0, partitions - 1) as partition from topics) as wanted;
-    delete from markers;  -- the inserts are in the log, which is all that the connector reads
+    with wanted as (
+        select id, topic, partition, wal, json_build_object(
+            'v', 1, 'id', id, 'kind', 'marker', 'fence', fence, 'at', clock_timestamp(),
+            'version', (select case when is_called then last_value else 0 end from versions)) as payload
+        from (select gen_random_uuid() as id, topic, wal, generate_series(0, partitions - 1) as partition from topics) as t
+    ), first as (insert into markers select id, topic, partition, 'marker', payload from wanted where not wal)
+    insert into wal_markers select id, topic, partition, 'marker', payload from wanted where wal;
+    -- The inserts are in the log, which is all that the connectors read.
+    delete from markers;
+    delete from wal_markers;
     return fence;
 end $$;
 
 -- The connector calls this on connecting. Left alone, Debezium would make a new slot and skip the gap in silence.
-create or replace function require_slot() returns void language plpgsql security definer
+create or replace function require_slot(suffix text default '') returns void language plpgsql security definer
 set search_path from current as $$
 begin
-    if not exists (select from pg_replication_slots join pipeline on slot_name = slot) then
+    if not exists (select from pg_replication_slots join pipeline on slot_name = slot || suffix) then
         raise exception 'The replication slot is gone, and changes may be missing. Run: tieout heal';
     end if;
 end $$;
 
 revoke all on function write_message, key_names, fence, require_slot from public;
-revoke all on procedure capture_table, release_table from public;
 grant execute on function capture, never_called, capture_truncate to public;
 
 do $$ begin
     if not exists (select from pg_publication join pipeline on pubname = slot) then
-        execute format('create publication %I for table tieout.outbox, changelog, markers with (publish = insert)',
+        execute format('create publication %I for table tieout.outbox, tieout.binary_outbox, changelog, markers '
+                       'with (publish = insert)',
                        (select slot from pipeline));
+        execute format('create publication %I for table wal_markers with (publish_via_partition_root)',
+                       (select slot || '__wal' from pipeline));
     end if;
 end $$;
+
+-- Makes these the tables that the second connector reads straight from the log, with no trigger on them.
+create or replace procedure publish_tables(wanted regclass[])
+language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+declare
+    publication text := (select slot || '__wal' from pipeline);
+    published regclass[] := array(select prrelid from pg_publication_rel join pg_publication p on p.oid = prpubid
+                                  where pubname = publication and prrelid <> 'wal_markers'::regclass);
+    source regclass;
+begin
+    for source in select unnest(published) except select unnest(wanted) loop
+        execute format('alter publication %I drop table %s', publication, source);
+    end loop;
+    for source in select unnest(wanted) except select unnest(published) loop
+        -- What a transaction wrote before this is never sent, so none may be open: the first load would miss it too.
+        execute format('lock table %s in share mode', source);
+        execute format('alter publication %I add table %s', publication, source);
+    end loop;
+end $$;
+
+revoke all on procedure capture_table, release_table, publish_tables from public;
 
 insert into tieout.versions values (:'schema', 1) on conflict do nothing;

@@ -28,6 +28,7 @@ do $$ begin
     if to_regclass('tieout.outbox') is not null then
         return;  -- even CREATE INDEX IF NOT EXISTS would make writers wait
     end if;
+    create sequence tieout.outbox_seq;
     -- The first five columns are Debezium's standard ones, so existing writers can insert directly.
     create table tieout.outbox (
         id uuid primary key default tieout.new_id(),
@@ -39,12 +40,21 @@ do $$ begin
         kind varchar(16) not null default 'event',
         format smallint not null default 1,
         created_at timestamptz not null default clock_timestamp(),
-        seq bigint generated always as identity,
+        seq bigint not null default nextval('tieout.outbox_seq'),
         xid bigint not null default pg_current_xact_id()::text::bigint,
         -- One record above Kafka's limit would stop the connector for good.
         constraint payload_is_at_most_900000_bytes check (octet_length(payload) <= 900000)
     );
     create index on tieout.outbox (xid, seq);
+    -- The same for payloads that are bytes, such as Avro.
+    create table tieout.binary_outbox (like tieout.outbox including all);
+    alter table tieout.binary_outbox alter payload type bytea using null;
+    create view tieout.events as
+    select xid, seq, id, aggregatetype, aggregateid, type, convert_to(payload, 'UTF8') as payload, traceparent, kind, format,
+           created_at from tieout.outbox
+    union all
+    select xid, seq, id, aggregatetype, aggregateid, type, payload, traceparent, kind, format, created_at
+    from tieout.binary_outbox;
     -- Where pruned events go, if [keep] archive_outbox is set.
     create table if not exists tieout.outbox_archive (like tieout.outbox);
 end $$;

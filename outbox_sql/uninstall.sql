@@ -3,9 +3,10 @@
 --   psql -c "select pg_drop_replication_slot('tieout_erp')"
 \set schema tieout_capture_ :name
 \set slot tieout_ :name
+\set wal_slot :slot __wal
 set local lock_timeout = '500ms';
 
-drop publication if exists :"slot";
+drop publication if exists :"slot", :"wal_slot";
 drop schema if exists :"schema" cascade;  -- takes the triggers with it
 delete from tieout.pipelines where name = :'slot';
 delete from tieout.versions where part = :'schema';
@@ -16,7 +17,9 @@ do $$ begin
     end if;
     drop function tieout.emit(text, text, text, text, uuid, text), tieout.emit(text, text, text, jsonb, uuid, text),
                   tieout.emit(text, text, text, json, uuid, text);
-    drop table tieout.outbox, tieout.pipelines, tieout.versions;
+    drop view tieout.events;
+    drop table tieout.outbox, tieout.binary_outbox, tieout.pipelines, tieout.versions;
+    drop sequence tieout.outbox_seq;
     drop function tieout.new_id;
     drop function if exists tieout.forward cascade;  -- and the triggers on adopted outboxes
     if not exists (select from tieout.outbox_archive) then

@@ -13,13 +13,15 @@ from tieout.errors import BadMessage, ConfigError, Drift
 from tieout.messages import Event, RawEvent
 
 F = TypeVar("F", bound=Callable[..., Any])
+Schema = dict[str, Any]
 
 _untyped = msgspec.json.Decoder(float_hook=Decimal)
 
 
 class Handler:
-    def __init__(self, function: Callable[..., Any], *, batch: bool) -> None:
+    def __init__(self, function: Callable[..., Any], *, batch: bool, avro_schema: Schema | None) -> None:
         self.function = function
+        self.avro_schema = avro_schema
         self.batch = batch
         self.name: str = getattr(function, "__name__", repr(function))
         self._decode: Callable[[bytes], Any] | None = None
@@ -48,8 +50,8 @@ class Handler:
             annotation = next(iter(typing.get_args(annotation)), None)
         return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Event else Any
 
-    def event(self, raw: RawEvent) -> Event[Any]:
-        return Event(raw.event_id, raw.aggregate, raw.key, raw.type, self.decoder()(raw.payload), raw.at)
+    def event(self, raw: RawEvent, json: bytes) -> Event[Any]:
+        return Event(raw.event_id, raw.aggregate, raw.key, raw.type, self.decoder()(json), raw.at)
 
 
 def _decoder_for(model: Any) -> Callable[[bytes], Any]:
@@ -90,17 +92,20 @@ class App:
         self.change_handlers: dict[str, Handler] = {}
         self.declared: dict[str, set[str]] = {}
 
-    def on(self, aggregate: str, *types: str) -> Callable[[F], F]:
-        """Call `handler(event, tx)` for these event types, or for every type that has no handler of its own."""
-        return self._register(self.event_handlers, [(aggregate, type) for type in types or [None]], batch=False)
+    def on(self, aggregate: str, *types: str, avro_schema: Schema | None = None) -> Callable[[F], F]:
+        """Call `handler(event, tx)` for these event types, or for every type that has no handler of its own.
 
-    def on_batch(self, aggregate: str, *types: str) -> Callable[[F], F]:
+        An Avro payload is resolved against `avro_schema`, if one is given, before it is typed.
+        """
+        return self._register(self.event_handlers, [(aggregate, type) for type in types or [None]], False, avro_schema)
+
+    def on_batch(self, aggregate: str, *types: str, avro_schema: Schema | None = None) -> Callable[[F], F]:
         """Like `on`, but call `handler(events, tx)` with a list, in which each key's events are in order."""
-        return self._register(self.event_handlers, [(aggregate, type) for type in types or [None]], batch=True)
+        return self._register(self.event_handlers, [(aggregate, type) for type in types or [None]], True, avro_schema)
 
     def on_change(self, table: str) -> Callable[[F], F]:
         """Call `handler(change, tx)` for each change that the stream brings to this table."""
-        return self._register(self.change_handlers, [table], batch=False)
+        return self._register(self.change_handlers, [table], False, None)
 
     def declare(self, aggregate: str, *types: str) -> None:
         """Halt this aggregate on any event type that is neither listed here nor named by a handler."""
@@ -113,9 +118,11 @@ class App:
             raise Drift(f"Unknown event type {type!r}. Handle it or add it to app.declare(), and restart the consumer.")
         return self.event_handlers.get((aggregate, None))
 
-    def _register(self, handlers: dict[Any, Handler], keys: list[Any], *, batch: bool) -> Callable[[F], F]:
+    def _register(
+        self, handlers: dict[Any, Handler], keys: list[Any], batch: bool, schema: Schema | None
+    ) -> Callable[[F], F]:
         def register(function: F) -> F:
-            handler = Handler(function, batch=batch)
+            handler = Handler(function, batch=batch, avro_schema=schema)
             for key in keys:
                 if key in handlers:
                     raise ConfigError(

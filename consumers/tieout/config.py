@@ -15,7 +15,8 @@ from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct, field
 
 from tieout.errors import ConfigError, hide, nearest
-from tieout.tables import Settings, duration
+from tieout.registry import shared_registry
+from tieout.tables import Settings, Shape, Table, duration
 
 Scalar = str | int | float | bool
 Positive = typing.Annotated[int, Meta(ge=1)]
@@ -52,6 +53,10 @@ class Target(Struct, frozen=True):
 class Connect(Struct, frozen=True):
     url: str
     config: dict[str, Scalar] = field(default_factory=dict)
+
+
+class Registry(Struct, frozen=True):
+    url: str
 
 
 class Topics(Struct, frozen=True):
@@ -116,11 +121,13 @@ class Config(Struct, frozen=True):
     owner: str | None = None
     handlers: str | None = None
     subscribe: tuple[str, ...] = ()
+    outbox_topics: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()
     source: Source | None = None
     target: Target | None = None
     kafka: dict[str, Scalar] | None = None
     connect: Connect | None = None
+    registry: Registry | None = None
     topics: Topics = Topics()
     dead_letters: DeadLetters = DeadLetters()
     reconcile: Reconcile = Reconcile()
@@ -156,15 +163,36 @@ class Config(Struct, frozen=True):
     @property
     def captures(self) -> bool:
         """Whether this pipeline has triggers, an outbox and a connector of its own."""
-        return self.source is not None and self.kafka is not None
+        return self.source is not None and self.connect is not None
 
     @property
     def own_topics(self) -> list[str]:
         return [self.changes_topic, self.events_topic] if self.captures else []
 
     @property
-    def input_topics(self) -> list[str]:
-        return [*self.own_topics, *(f"{name}.events" for name in self.subscribe)]
+    def subscribed_topics(self) -> list[str]:
+        return [f"{name}.events" for name in self.subscribe]
+
+    @property
+    def foreign_topics(self) -> list[str]:
+        """Those that someone else's connector writes, with no markers in them."""
+        return [*self.outbox_topics, *(table.topic for table in self.tables.values() if table.topic)]
+
+    @property
+    def wal_slot(self) -> str:
+        return f"{self.slot}__wal"
+
+    @property
+    def has_wal(self) -> bool:
+        return any(table.kind == "wal" for table in self.tables.values())
+
+    def wal_topic(self, table: Shape) -> str:
+        """As Debezium names it."""
+        return re.sub(r"[^A-Za-z0-9._-]", "_", f"{self.name}.wal.{table}")
+
+    def topic_of(self, table: Table) -> str | None:
+        """The topic of a table that has one of its own."""
+        return self.wal_topic(table.source) if table.settings.kind == "wal" else table.settings.topic
 
 
 def load(path: Path) -> Config:
@@ -284,16 +312,20 @@ def _check(config: Config) -> None:
         check_name(name)
     if config.name in config.subscribe:
         raise ConfigError("A pipeline reads its own events already. Remove its name from subscribe.")
-    if config.source is None and not config.subscribe:
+    foreign = bool(config.subscribe or config.foreign_topics)
+    from_source = [name for name, table in config.tables.items() if not table.topic]
+    if config.source is None and (from_source or not foreign):
         raise ConfigError('There is nothing to read. Add [source] with dsn = "...", or subscribe = ["..."].')
-    if config.tables and not (config.source and config.target):
-        raise ConfigError('[tables] needs both [source] and [target], each with dsn = "...".')
-    if config.target is None and (config.handlers or config.subscribe or config.kafka is None):
+    if config.target is None and (config.tables or config.handlers or foreign or config.kafka is None):
         raise ConfigError('There is nowhere to write. Add [target] with dsn = "...".')
-    if config.kafka is None and (config.connect or config.subscribe or config.handlers):
+    if config.kafka is None and (config.connect or foreign or config.handlers or config.has_wal):
         raise ConfigError('Streaming needs Kafka. Add [kafka] with "bootstrap.servers" = "host:9092".')
-    if config.captures and config.connect is None:
+    if config.kafka is not None and config.connect is None and (from_source or not foreign):
         raise ConfigError('Capture needs Kafka Connect. Add [connect] with url = "http://host:8083".')
+    if any("*" in name and table.topic for name, table in config.tables.items()):
+        raise ConfigError("A pattern cannot have a `topic`. Give each topic's table a section of its own.")
+    if config.registry:
+        shared_registry(config.registry.url)
     if config.kafka is not None and "bootstrap.servers" not in config.kafka:
         raise ConfigError('[kafka] lacks "bootstrap.servers" = "host:9092".')
     for name, value in (config.kafka or {}).items():

@@ -1,9 +1,11 @@
 """Adds an event to the outbox, in the caller's transaction."""
 
+import datetime
 import os
 import sys
 import time
 from collections.abc import Awaitable
+from decimal import Decimal
 from typing import Any, Protocol, overload
 from uuid import UUID, uuid5
 
@@ -13,15 +15,39 @@ from tieout.errors import TieoutError
 
 _LARGEST_PAYLOAD = 900_000  # as the outbox's own constraint has it
 _IDEMPOTENCY_NAMESPACE = UUID("6f1d0c0e-54a3-4b7e-9d55-0b8f5c1e7a42")
-_INSERT = """insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload, traceparent)
-values (cast({} as uuid), {}, {}, {}, {}, coalesce({}, nullif(left(current_setting('tieout.traceparent', true), 255),
-  '')))
+_INSERT = """insert into tieout.{} (id, aggregatetype, aggregateid, type, payload, traceparent)
+values (cast({} as uuid), {}, {}, {}, {},
+        coalesce({}, nullif(left(current_setting('tieout.traceparent', true), 255), '')))
 on conflict (id) do nothing"""
-_POSITIONAL = _INSERT.format(*["%s"] * 6)
 _NAMES = ("id", "aggregate", "key", "type", "payload", "traceparent")
-_NAMED = _INSERT.format(*(f":{name}" for name in _NAMES))
+_TABLES = {str: "outbox", bytes: "binary_outbox"}  # by the payload's type
+_POSITIONAL = {kind: _INSERT.format(table, *["%s"] * 6) for kind, table in _TABLES.items()}
+_NAMED = {kind: _INSERT.format(table, *(f":{name}" for name in _NAMES)) for kind, table in _TABLES.items()}
 
-Row = tuple[str, str, str, str, str, str | None]
+Row = tuple[str, str, str, str, str | bytes, str | None]
+
+
+class Avro:
+    """Writes payloads in the Confluent wire format. The schema is registered on first use, by default under its name."""
+
+    def __init__(self, registry_url: str, schema: dict[str, Any], subject: str | None = None) -> None:
+        import fastavro
+
+        from tieout.registry import shared_registry
+
+        try:
+            self._parsed = fastavro.parse_schema(schema)
+            self._subject: str = subject or ".".join(filter(None, [schema.get("namespace"), schema["name"]]))
+        except Exception as error:  # fastavro has no root for its errors
+            raise TieoutError(f"This is not an Avro record's schema: {error}. Mend it.") from None
+        self._registry, self._text = shared_registry(registry_url), msgspec.json.encode(schema).decode()
+
+    def encode(self, payload: object) -> bytes:
+        from tieout import avro
+
+        native = (bytes, datetime.datetime, datetime.date, datetime.time, Decimal, UUID)
+        datum = msgspec.to_builtins(payload, builtin_types=native, enc_hook=_dump_model)
+        return _bounded(avro.encode(self._registry.register(self._subject, self._text), self._parsed, datum))
 
 
 class _Asynchronous(Protocol):
@@ -47,6 +73,7 @@ def emit(  # type: ignore[overload-overlap]
     *,
     event_id: UUID | str | None = None,
     idempotency_key: str | None = None,
+    avro: Avro | None = None,
 ) -> Awaitable[UUID]: ...
 @overload
 def emit(
@@ -58,6 +85,7 @@ def emit(
     *,
     event_id: UUID | str | None = None,
     idempotency_key: str | None = None,
+    avro: Avro | None = None,
 ) -> UUID: ...
 def emit(
     conn: Any,
@@ -68,6 +96,7 @@ def emit(
     *,
     event_id: UUID | str | None = None,
     idempotency_key: str | None = None,
+    avro: Avro | None = None,
 ) -> UUID | Awaitable[UUID]:
     """Publish an event if, and only if, the transaction that `conn` is in commits. Returns its `event_id`.
 
@@ -77,7 +106,7 @@ def emit(
     if key is None:
         raise TieoutError("An event needs a key, which orders it among the events of the same thing.")
     identity = _identity(aggregate, type, event_id, idempotency_key)
-    row = (str(identity), aggregate, str(key), type, encode(payload), _traceparent())
+    row = (str(identity), aggregate, str(key), type, avro.encode(payload) if avro else encode(payload), _traceparent())
     if max(map(len, row[1:4])) > 255:
         raise TieoutError("An event's aggregate, key and type have at most 255 characters each. Shorten it.")
     pending = _insert(conn, row)
@@ -93,12 +122,12 @@ def _insert(conn: Any, row: Row) -> Awaitable[object] | None:
     """Libraries are told apart by their attributes, so that none of them has to be imported."""
     if hasattr(conn, "pgconn"):  # psycopg
         _require_transaction(not conn.autocommit or conn.pgconn.transaction_status, "with conn.transaction():")
-        result = conn.execute(_POSITIONAL, row)
+        result = conn.execute(_POSITIONAL[row[4].__class__], row)
         return result if hasattr(result, "__await__") else None
     if hasattr(conn, "in_atomic_block"):  # Django
         _require_transaction(not conn.get_autocommit(), "with transaction.atomic():")
         with conn.cursor() as cursor:
-            cursor.execute(_POSITIONAL, row)
+            cursor.execute(_POSITIONAL[row[4].__class__], row)
     elif hasattr(conn, "session_factory"):  # SQLAlchemy: a scoped session, an async session or connection, a session
         return _insert(conn(), row)
     elif hasattr(conn, "run_sync"):
@@ -108,7 +137,7 @@ def _insert(conn: Any, row: Row) -> Awaitable[object] | None:
         return _insert(conn.connection(), row)
     elif hasattr(conn, "exec_driver_sql"):
         _require_transaction(not conn.connection.dbapi_connection.autocommit, "a connection that is not AUTOCOMMIT")
-        conn.execute(sys.modules["sqlalchemy"].text(_NAMED), dict(zip(_NAMES, row, strict=True)))
+        conn.execute(sys.modules["sqlalchemy"].text(_NAMED[row[4].__class__]), dict(zip(_NAMES, row, strict=True)))
     else:
         raise TieoutError(
             f"tieout.emit cannot join a transaction through a {conn.__class__.__name__}. "
@@ -126,15 +155,18 @@ def _require_transaction(joined: object, remedy: str) -> None:
 
 def encode(payload: object) -> str:
     try:
-        encoded = _encoder.encode(payload)
+        return _bounded(_encoder.encode(payload)).decode()
     except (TypeError, ValueError, RecursionError) as error:
         raise TieoutError(f"The payload cannot be written as JSON: {error}.") from None
+
+
+def _bounded(encoded: bytes) -> bytes:
     if len(encoded) > _LARGEST_PAYLOAD:
         raise TieoutError(
             f"The payload has {len(encoded)} bytes, and the limit is {_LARGEST_PAYLOAD}. "
             "Store the document in a table, and emit its key."
         )
-    return encoded.decode()
+    return encoded
 
 
 def _identity(aggregate: str, type: str, event_id: UUID | str | None, idempotency_key: str | None) -> UUID:

@@ -3,13 +3,16 @@
 import contextlib
 import threading
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
 from tieout.config import Config
 from tieout.errors import Outage, TieoutError
 from tieout.kafka import connector
+from tieout.kafka.cluster import Cluster
+from tieout.messages import Partition
 from tieout.pg.db import Database
-from tieout.store import progress, state
+from tieout.store import progress, registry, state
 
 CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
 _STALL_SECONDS = 120
@@ -41,6 +44,13 @@ def request(source: Database) -> int:
     return int(source.value("select @.fence()"))
 
 
+def foreign_ends(config: Config, topics: list[str]) -> dict[Partition, int]:
+    if not topics:
+        return {}
+    cluster = Cluster(config)
+    return cluster.ends(cluster.topics(topics).values())
+
+
 def wait(
     config: Config,
     target: Database,
@@ -48,27 +58,31 @@ def wait(
     stop: threading.Event | None = None,
     *,
     subscriptions: bool = False,
+    ends: Mapping[Partition, int] | None = None,
     expect_consumer: bool = False,
 ) -> None:
     """Return when the pipeline's own topics have passed fence `number`.
 
     A subscriber cannot write markers, so with `subscriptions` this also waits for a heartbeat stamped after now.
+    Someone else's topic has no markers at all, only `ends` to reach.
     `expect_consumer` is for a caller that runs one, which may be reconnecting.
     """
     stop = stop or threading.Event()
     stamp = datetime.now(UTC) + CLOCK_ALLOWANCE
     moved_at = checked_at = time.monotonic()
-    if not (expect_consumer or consumers(target)):
-        _diagnose(config, target, 0, expect_consumer)
+    marked, ends = registry.marked_topics(target, config), ends or {}
     pause, seen = 0.002, None
     while True:
         rows = progress.read(target)
-        behind = [row for row in rows if row.topic in config.own_topics and number and row.fence < number]
+        behind = [row for row in rows if row.topic in marked and number and row.fence < number]
+        behind += [row for row in rows if row.next_offset < ends.get((row.topic, row.partition), 0)]
         if subscriptions:
-            foreign = [row for row in rows if row.topic in config.input_topics and row.topic not in config.own_topics]
-            behind += [row for row in foreign if not row.fence_at or row.fence_at < stamp]
+            subscribed = [row for row in rows if row.topic in config.subscribed_topics]
+            behind += [row for row in subscribed if not row.fence_at or row.fence_at < stamp]
         if rows and not behind:
             return
+        if seen is None and not (expect_consumer or consumers(target)):
+            _diagnose(config, target, 0, expect_consumer)
         now, position = time.monotonic(), [row.next_offset for row in behind]
         if position != seen:
             seen, moved_at = position, now

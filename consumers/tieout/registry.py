@@ -118,6 +118,12 @@ class Registry:
         raise Outage(f"{self._shown} does not answer as a registry does (HTTP {status}). Check it, and registry.url.")
 
 
+@lru_cache(16)
+def shared_registry(url: str) -> Registry:
+    """One client, and so one cache, for each registry."""
+    return Registry(url)
+
+
 def _inline(node: Any, namespace: str, texts: dict[str, str]) -> Any:
     """Replace the first use of each name in `texts` with its definition."""
     if isinstance(node, list):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -34,6 +35,9 @@ class Buckets(Struct, frozen=True):
 class Settings(Struct, frozen=True):
     """A `[tables.NAME]` section."""
 
+    capture: Literal["trigger", "wal"] = "trigger"
+    topic: str | None = None
+    types: dict[str, str] = field(default_factory=dict)
     target: str | None = None
     key: tuple[str, ...] = ()
     columns: dict[str, str] = field(default_factory=dict)
@@ -42,6 +46,16 @@ class Settings(Struct, frozen=True):
     mark_deleted: str | None = None
     enums: dict[str, tuple[str, ...]] = field(default_factory=dict)
     reconcile: Buckets = Buckets()
+
+    def __post_init__(self) -> None:
+        if self.topic is not None and (
+            self.capture != "trigger" or not re.fullmatch(r"[\w.-]{1,249}", self.topic, re.ASCII)
+        ):
+            raise ValueError("`topic` must be a topic's name, and leaves nothing to `capture`")
+
+    @property
+    def kind(self) -> Literal["trigger", "wal", "topic"]:
+        return "topic" if self.topic else self.capture
 
 
 class Column(Struct, frozen=True):
@@ -71,6 +85,7 @@ class Shape(Struct, frozen=True):
     name: str
     columns: tuple[Column, ...]
     has_foreign_keys: bool = False
+    origin: Literal["catalog", "messages", "replica"] = "catalog"  # the last two where there is no source to ask
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -92,7 +107,8 @@ class Table(Struct, frozen=True):
     target_key: tuple[str, ...]
     mapping: dict[str, str]  # target column -> source column or SQL expression
     former_names: dict[str, str] = field(default_factory=dict)  # of renamed source columns: old -> present
-    shaped_at: int = 0  # a change with a version up to this one is older than these columns, and may lack some
+    # A change up to this version (for a log, this source time in milliseconds) is older than these columns.
+    shaped_at: int = 0
 
     @property
     def key_columns(self) -> list[Column]:
@@ -103,6 +119,11 @@ class Table(Struct, frozen=True):
         """Source columns that the ledger keeps and the replica does not use."""
         used = self.inputs(list(self.mapping))
         return [name for name in self.source.names if name not in used]
+
+    @property
+    def recipe(self) -> object:
+        """All that decides what the replica makes of an image."""
+        return self.mapping, self.settings.where, self.settings.mark_deleted, str(self.target)
 
     def is_plain(self, target_column: str) -> bool:
         return self.mapping[target_column] in self.source.names

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ from importlib import resources
 import httpx
 import pytest
 
+from tests.support.docs import blocks
 from tests.support.pipeline import STREAM, eventually
 from tieout.errors import ConfigError, TieoutError
 from tieout.stack import postgres, system
@@ -175,31 +177,22 @@ def test_a_pooler_is_refused_at_the_start(p):
 
 
 def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
-    us, debezium, shop = (f"{p.name}_{role}" for role in ("us", "debezium", "shop"))
-    p.source(
-        f"""create table t (id int primary key); insert into t values (1);
-            create role {us} login password 'us-secret'; grant select on t to {us};
-            create role {debezium} login replication password 'dbz-secret'; create role {shop}"""
-    )
-    p.target(
-        f"create role {us} login password 'us-secret'; grant create on database {p.name} to {us}; "
-        f"grant create on schema public to {us}"
-    )
+    page = blocks("docs/how-to/locked-down.md")
+    us, shop = f"{p.name}_tieout", f"{p.name}_shop"
+    script, settings = (re.sub(r"\b(tieout|debezium|shop)\b", rf"{p.name}_\1", page[kind]) for kind in ("sql source", "toml"))
+    p.source(script + "insert into documents values (1)")
+    p.target(f"create role {us} login password 'first-secret'; grant create on database {p.name} to {us}; grant create on schema public to {us}")
     for side in ("source", "target"):
-        p.env[f"TIEOUT_{side.upper()}_DSN"] = (
-            f"postgresql://{us}:us-secret@127.0.0.1:{getattr(p.stack, side).port}/{p.name}"
-        )
-    p.configure(f'[connect.config]\n"database.user" = "{debezium}"\n"database.password" = "dbz-secret"\n[tables.t]')
-    file = p.folder / "tieout.toml"
-    file.write_text(file.read_text().replace("[source]", f'[source]\nemitters = ["{shop}"]'))
+        p.env[f"TIEOUT_{side.upper()}_DSN"] = f"postgresql://{us}:first-secret@127.0.0.1:{getattr(p.stack, side).port}/{p.name}"
+    p.configure(settings, source=False)
     assert "tieout sql install" in p.cli("setup", "--skip", "source", status=2)
 
     for command in ("install", "upgrade"):
         psql(p.source.dsn, input=p.cli("sql", command))
     p.cli("setup", "--skip", "source")
-    p.source(f"insert into t values (2); set role {shop}; select tieout.emit('a', 'k', 'T', '1'); reset role")
+    p.source(f"insert into documents values (2); set role {shop}; select tieout.emit('a', 'k', 'T', '1'); reset role")
     p.drain()
-    p.assert_agrees("t")
+    p.assert_agrees("documents")
     assert p.status().unhandled == {"a T": 1}
     assert "agreed" in p.cli("reconcile")
 

@@ -217,7 +217,7 @@ def test_a_bad_change_is_parked_alone_and_its_replay_never_undoes_a_newer_one(p,
     p.source("update t set n = 5 where id = 7")
     direct.apply()
     p.target("alter table t drop constraint positive")
-    assert dlq.preview(direct.target, dlq.Selection()).superseded == [1]
+    assert dlq.preview(direct.config, direct.target, dlq.Selection()).superseded == [1]
     assert dlq.replay(direct.config, direct.app, dlq.Selection(), "me").still_held == 0
     p.assert_agrees("t")
 

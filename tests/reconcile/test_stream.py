@@ -78,7 +78,7 @@ def test_a_repair_outranks_a_replay_and_yields_to_a_transaction_in_flight(p, dir
         in_flight.execute("update t set n = 6 where id = 2")
         assert run(p, repair=True).repaired == 3
     p.target("alter table t drop constraint positive")
-    assert dlq.preview(direct.target, dlq.Selection()).superseded == [1]
+    assert dlq.preview(direct.config, direct.target, dlq.Selection()).superseded == [1]
     dlq.replay(direct.config, direct.app, dlq.Selection(), "me")
     direct.apply(history + direct.take())
     assert p.target("select * from t order by id") == [(1, 5), (2, 6)]
@@ -135,7 +135,7 @@ def test_what_fires_no_trigger_is_mended_unaided(p):
     eventually(p.problems, "")
 
     p.source("alter table t disable trigger all")
-    assert "triggers on t are disabled" in p.problems()
+    assert "capture of t is disabled" in p.problems()
 
 
 def test_the_outbox_audit_reports_and_delivers_and_explain_shows_a_row(p):

@@ -1,4 +1,4 @@
-"""A real MariaDB server with a row binlog. A test module imports the fixtures `mariadb_server` and `maria`."""
+"""A real MariaDB server with a row binlog."""
 
 import os
 import secrets

@@ -21,6 +21,9 @@ from tieout.kafka.connect import Connect
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.sources import capture
 
+for variable in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[variable]  # a shell that has run `tieout stack env` would have every consumer traced
+
 STREAM = """
 [kafka]
 "bootstrap.servers" = "${TIEOUT_KAFKA}"
@@ -93,7 +96,7 @@ class Pipeline:
         self.env = stack.env() | {"TIEOUT_SOURCE_DSN": self.source.dsn, "TIEOUT_TARGET_DSN": self.target.dsn}
         self.state, self.capture = f"tieout_state_{self.name}", f"tieout_capture_{self.name}"
         self.processes = []
-        self.connectors = [f"tieout-{self.name}"]
+        self.connectors = [f"tieout-{self.name}", f"tieout-{self.name}.wal"]
         self.topics = [f"{self.name}.changes", f"{self.name}.events"]
 
     def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True):
@@ -222,7 +225,7 @@ class Pipeline:
         for db in self._own:
             db.drop()
         cluster = self.cluster
-        for topic in cluster.topics(self.topics):
+        for topic in {*cluster.topics(self.topics), *cluster.names(f"{self.name}.")}:
             cluster.delete(topic)
 
     def logs(self):

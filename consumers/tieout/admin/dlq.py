@@ -15,7 +15,7 @@ from msgspec import Struct
 from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.config import Config
-from tieout.decode.records import decode
+from tieout.decode.records import Decoders, decode, decoders
 from tieout.errors import ConfigError
 from tieout.jobs import release
 from tieout.messages import Change, Unreadable, position
@@ -168,14 +168,14 @@ def _leave_trail(db: Database, action: str, ids: list[int], who: str, reason: st
     )
 
 
-def preview(db: Database, selection: Selection) -> Preview:
+def preview(config: Config, db: Database, selection: Selection) -> Preview:
     ids = _dead(db, selection)
-    replicas, superseded = registry.read(db), []
+    replicas, superseded, others = registry.read(db), [], _decoders(config, db)
     for start in range(0, len(ids), _PAGE):
         page = f"select id, {held.RAW_COLUMNS} from @.held where id = any ($1::bigint[]) and version is not null"
         by_table = defaultdict(list)
         for message in decode(
-            [held.stored_record(row[1:], row[0]) for row in db.rows(page, array(ids[start : start + _PAGE]))]
+            [held.stored_record(row[1:], row[0]) for row in db.rows(page, array(ids[start : start + _PAGE]))], others
         ):
             if (
                 isinstance(message, Change)
@@ -192,12 +192,16 @@ def preview(db: Database, selection: Selection) -> Preview:
     return Preview(len(ids), sorted(superseded), len(_behind(db, ids)))
 
 
+def _decoders(config: Config, db: Database) -> Decoders:
+    return decoders(config, [replica.spec for replica in registry.read(db).values()])
+
+
 def _behind(db: Database, ids: list[int]) -> list[int]:
     lines = "select key, stream from @.held where id = any ($1::bigint[])"
     return db.column(f"select id from @.held where state = 'waiting' and (key, stream) in ({lines})", array(ids))
 
 
-def edit(db: Database, held_id: int, value: bytes, who: str, *, dry_run: bool = False) -> None:
+def edit(config: Config, db: Database, held_id: int, value: bytes, who: str, *, dry_run: bool = False) -> None:
     """Replace an event's payload, or a change's message. What identifies and orders it cannot be changed."""
     with db.transaction():
         _dead(db, Selection((held_id,)))
@@ -206,10 +210,12 @@ def edit(db: Database, held_id: int, value: bytes, who: str, *, dry_run: bool = 
             msgspec.json.decode(value, type=msgspec.Raw)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ConfigError(f"Nothing was changed: {error}. Give valid JSON.") from None
-        before, after = decode([held.stored_record(row), held.stored_record([*row[:4], value, row[5]])])
+        before, after = decode(
+            [held.stored_record(row), held.stored_record([*row[:4], value, row[5]])], _decoders(config, db)
+        )
         if isinstance(after, Unreadable):
             raise ConfigError(f"Nothing was changed: {after.error}.")
-        identity = ("kind", "table", "key", "version", "event_id")
+        identity = ("kind", "table", "key", "version")
         if isinstance(before, Change) and any(getattr(before, name) != getattr(after, name) for name in identity):
             raise ConfigError(
                 "Nothing was changed: only a change's image can be edited, or it could overtake a newer one."
@@ -228,13 +234,16 @@ def discard(config: Config, app: App, selection: Selection, who: str, reason: st
     if not reason.strip():
         raise ConfigError("A discard needs a reason, for whoever reads the trail. Give one with --reason.")
 
-    def remove(db: Database, ids: list[int]) -> None:
-        _leave_trail(db, "discard", ids, who, reason)
-        for stream in set(db.column("delete from @.held where id = any ($1::bigint[]) returning stream", array(ids))):
-            if stream.startswith("table "):
-                registry.doubt(db, stream.removeprefix("table "), "a change to it was discarded")
+    return _release(config, app, selection, lambda db, _: discard_in(db, selection, who, reason))
 
-    return _release(config, app, selection, remove)
+
+def discard_in(db: Database, selection: Selection, who: str, reason: str) -> None:
+    """In the caller's transaction, and with no release."""
+    ids = _dead(db, selection)
+    _leave_trail(db, "discard", ids, who, reason)
+    for stream in set(db.column("delete from @.held where id = any ($1::bigint[]) returning stream", array(ids))):
+        if stream.startswith("table "):
+            registry.doubt(db, stream.removeprefix("table "), "a change to it was discarded")
 
 
 def replay(config: Config, app: App, selection: Selection, who: str) -> Released:

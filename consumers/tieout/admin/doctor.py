@@ -1,18 +1,18 @@
 """`tieout doctor`: checks everything that can be checked, and changes nothing."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 import psycopg
 from msgspec import Struct
 
-from tieout.admin import notify, replicas, requirements, setup, status
+from tieout.admin import notify, requirements, status, wanted
+from tieout.admin.streams import streams_of
 from tieout.config import Config
 from tieout.errors import TieoutError
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
-from tieout.pg import catalog, mapping
+from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
 from tieout.retry import summary
 from tieout.sources import capture
@@ -66,8 +66,7 @@ def _problems(texts: Iterator[str]) -> Found:
 
 def _source(config: Config) -> Found:
     with source_of(config) as source:
-        tables = replicas.wanted(config, source)
-        shapes = [mapping.source_side(table.name, table.settings, table.relation)[0] for table in tables]
+        shapes = [table.shape for table in wanted.from_source(config, source)]
         yield from _problems(requirements.source_for_reading(source, shapes))
         if not config.captures:
             return
@@ -95,7 +94,7 @@ def _target(config: Config) -> Found:
             yield "warning", "The target has fsync off, so a crash can corrupt it. Turn it on."
         if target.exists():
             known = registry.read(target)
-            for name, settings in replicas.expand(config, known).items():
+            for name, settings in wanted.expand(config, known).items():
                 if name not in known or known[name].spec.settings != settings:
                     yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
                 else:
@@ -106,13 +105,19 @@ def _target(config: Config) -> Found:
 
 def _topics(config: Config) -> Found:
     cluster = Cluster(config)
-    brokers, topics = cluster.brokers(), cluster.topics(config.input_topics)
+    names = [
+        *config.own_topics,
+        *cluster.names(f"{config.name}.wal."),
+        *config.subscribed_topics,
+        *config.foreign_topics,
+    ]
+    brokers, topics = cluster.brokers(), cluster.topics(names)
     if brokers < 3:
         yield (
             "warning",
             f"Kafka has {brokers} of the three brokers that it needs to outlive one. Add more for production.",
         )
-    for name in config.input_topics:
+    for name in names:
         if name not in topics:
             yield "problem", f"Kafka has no topic {name}. Run: tieout setup"
             continue
@@ -121,7 +126,7 @@ def _topics(config: Config) -> Found:
             yield "problem", f"{name} can lose messages with one broker. Give it 3 replicas and min.insync.replicas=2."
         if found["unclean.leader.election.enable"] == "true":
             yield "problem", f"{name} allows unclean leader elections, which drop messages. Turn them off."
-        if "compact" in found["cleanup.policy"]:
+        if "compact" in found["cleanup.policy"] and name not in {table.topic for table in config.tables.values()}:
             yield "problem", f"{name} is compacted, which drops all but a key's last event. Set cleanup.policy=delete."
         if int(found["max.message.bytes"]) <= 1_000_000:
             yield "problem", f"{name} would reject messages that the connector sends. Set max.message.bytes=2000000."
@@ -133,15 +138,17 @@ def _topics(config: Config) -> Found:
 
 
 def _connector(config: Config) -> Found:
-    connect = connector.connect_of(config, patient=False)
-    running = connect.settings()
-    with contextlib.closing(source_of(config)) as source:
-        wanted = setup.connector_settings(config, source)
-    connect.require_plugin(wanted["connector.class"])
-    if running:
-        ours = [name for name in sorted(running.keys() | wanted.keys()) if name != connector.SOURCE_ID]
-        if drifted := [name for name in ours if running.get(name) != wanted.get(name)]:
-            yield "problem", f"The connector's {', '.join(drifted)} is not what tieout.toml asks for. Run: tieout setup"
+    with source_of(config) as source:
+        tables = [(table.settings, table.shape) for table in wanted.from_source(config, source)]
+        for stream in streams_of(config, source, tables):
+            running, ours = stream.connect.settings(), stream.settings()
+            stream.connect.require_plugin(ours["connector.class"])
+            names = sorted((running.keys() | ours.keys()) - {connector.SOURCE_ID}) if running else []
+            if drifted := [name for name in names if running and running.get(name) != ours.get(name)]:
+                yield (
+                    "problem",
+                    f"The connector's {', '.join(drifted)} is not what tieout.toml asks for. Run: tieout setup",
+                )
 
 
 def _owner(config: Config) -> Found:

@@ -44,7 +44,7 @@ class Explanation(Struct):
 
 def explain(config: Config, name: str, key: Sequence[str]) -> Explanation:
     with source_of(config) as source, target_of(config) as target:
-        if not config.captures:
+        if not config.kafka:
             reconcile.register(config, source, target)
         state.read(target)
         replica = registry.require(target, name)
@@ -66,7 +66,7 @@ def explain(config: Config, name: str, key: Sequence[str]) -> Explanation:
             name,
             list(key),
             _row(left, table.source.names, key),
-            _changelog(source, name, key) if config.captures else [],
+            _changelog(source, name, key) if config.captures and table.settings.kind == "trigger" else [],
             None if version is None else Logged(version, event_id, None, msgspec.json.decode(image or "null")),
             _row(right, table.target.names, key),
             table.mapping,

@@ -4,23 +4,22 @@ The outbox and the changelog still hold all that the target has not accounted fo
 it, delivers what is missing from those tables in order, and lets the inbox and the ledger drop what then comes twice.
 """
 
-from collections.abc import Callable
 from uuid import UUID
 
-from tieout.admin import replicas, setup
+from tieout.admin import dlq, sql, wanted
+from tieout.admin.streams import Report, Stream, streams_of
 from tieout.app import App
 from tieout.apply.applier import Applier
+from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap
 from tieout.jobs import audit, inputs, watch
-from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import publish
+from tieout.messages import table_stream
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.sources import capture, logs
 from tieout.store import progress, registry, state
-
-Report = Callable[[str], None]
 
 _LEAP = 10**9  # past anything that an abandoned timeline can have left in Kafka
 _REPUBLISH = 50
@@ -32,79 +31,73 @@ def heal(config: Config, app: App, report: Report) -> None:
     cluster = Cluster(config)
     if config.target is None:
         with source_of(config) as source, source.locked("setup"):
-            _heal_publisher(config, source, cluster, report)
+            _heal_publisher(Stream(config, source), cluster, report)
         return
     with target_of(config) as target, target.locked("setup"):
         state.read(target)
         cluster.brokers()
-        inputs.require_topics(config, cluster, [f"{name}.events" for name in config.subscribe])
+        inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
         if config.captures:
             with source_of(config) as source, source.locked("setup"):
                 _heal_own(config, app, source, target, cluster, report)
         else:
-            _realign(config, cluster, target, report, skip_changes=False)
+            _realign(config, cluster, target, report, restored=False)
+        for name in registry.read(target):
+            registry.doubt(target, name, "the stream had a gap")
         state.lift(target, state.PIPELINE)
 
 
 def _heal_own(config: Config, app: App, source: Database, target: Database, cluster: Cluster, report: Report) -> None:
-    tables = replicas.wanted(config, source)  # a wrong source.dsn stops here
-    connector.connect_of(config).status()
+    tables = wanted.from_source(config, source)  # a wrong source.dsn stops here
+    streams = streams_of(config, source, [(table.settings, table.shape) for table in tables])
+    # A row too large for Kafka stops a log's connector for good. A new slot skips it, and reconciliation brings it.
+    stuck = [stream for stream in streams if stream.connect.status().state == "FAILED" and stream.wal]
     restored = watch.rewound(source, target, config.own_topics) is not None
     state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
-    _mend_stream(config, source, cluster, report, new_slot=restored)
+    for stream in streams:
+        _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
     if restored:
-        for call in setup.table_calls(config, source, tables).values():
+        for call in sql.table_calls(config, source, tables).values():
             capture.run_ddl(source, call)
         _leap(config, source, target)
         report("move the source's versions past the target's")
-    _realign(config, cluster, target, report, skip_changes=restored)
+    _realign(config, cluster, target, report, restored=restored)
     with Applier(config, app) as applier:
-        seen = logs.snapshot(source)
-        for missing in audit.mend(config, source, applier, target, seen):
+        for missing in audit.mend(config, source, applier, target, logs.snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
             report(f"deliver {len(missing.events):,} events and {len(missing.changes):,} changes from the source")
-    for name in registry.read(target):
-        registry.doubt(target, name, "the stream had a gap")
     health = capture.health(source)
     target.run("update @.pipeline set source = $1", health and health.identity)
-    setup.start_connector(config, source, cluster)
+    for stream in streams:
+        stream.start(cluster)
 
 
-def _heal_publisher(config: Config, source: Database, cluster: Cluster, report: Report) -> None:
+def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:
     """With no target to ask, every event that is not accounted for goes again. Subscribers' inboxes drop repeats."""
-    _mend_stream(config, source, cluster, report, new_slot=True)
+    config, source = stream.config, stream.source
+    _mend_stream(stream, cluster, report, new_slot=True)
     since = source.value("select accounted from tieout.pipelines where name = $1", config.slot)
     events = sorted(row[1:] for page in logs.events(source, config, since, logs.snapshot(source)) for row in page)
     _republish(config, source, [event_id for _, event_id in events])
     report(f"publish {len(events):,} events again")
-    setup.start_connector(config, source, cluster)
+    stream.start(cluster)
 
 
-def _mend_stream(config: Config, source: Database, cluster: Cluster, report: Report, *, new_slot: bool) -> None:
+def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: bool) -> None:
     """Leave the connector stopped, with its source, slot and topics in place."""
-    connect = connector.connect_of(config)
-    connect.stop()
-    capture.run_ddl(source, capture.install_script(config) + setup.grants(config))
-    wanted = setup.connector_settings(config, source)
-    if connect.settings() is None:
-        connect.create_stopped(wanted)
-    else:
-        connect.put(wanted)
+    stream.connect.stop()
+    if not stream.source.exists():
+        capture.run_ddl(stream.source, capture.install_script(stream.config) + sql.grants(stream.config))
+    stream.configure()
     # A slot that someone made by hand is past the connector's offsets, so those go in any case. From an intact slot,
     # Debezium then resumes where the slot was last confirmed.
-    connect.forget_offsets()
-    health = capture.health(source)
-    if new_slot or not health or health.slot in (None, "lost"):
-        capture.drop_slot(source, config.slot)
-        report(f"create the slot {config.slot} again")
-    capture.create_slot(source, config)
-    for name in config.own_topics:
-        if not cluster.topics([name]):
-            cluster.create(name, config.topics.partitions)
-            report(f"create the topic {name} again")
-    source.run(
-        capture.topics_call(config, {name: t.partitions for name, t in cluster.topics(config.own_topics).items()})
-    )
+    stream.connect.forget_offsets()
+    if new_slot or not stream.has_slot():
+        capture.drop_slot(stream.source, stream.slot)
+        stream.create_slot()
+        report(f"create the slot {stream.slot} again")
+    stream.create_topics(cluster, report)
+    stream.aim_markers(cluster)
 
 
 def _leap(config: Config, source: Database, target: Database) -> None:
@@ -116,7 +109,11 @@ def _leap(config: Config, source: Database, target: Database) -> None:
             quote(source.schema, sequence),
             highest,
         )
-    for table in ("tieout.outbox", "@.changelog"):  # a dump brings another cluster's numbers with it
+    for table in (
+        "tieout.outbox",
+        "tieout.binary_outbox",
+        "@.changelog",
+    ):  # a dump brings another cluster's numbers with it
         source.run(f"update {table} set xid = 3 where xid > pg_current_xact_id()::text::bigint")
     source.run(
         """update tieout.pipelines set accounted = 0,
@@ -127,16 +124,31 @@ def _leap(config: Config, source: Database, target: Database) -> None:
     target.run("update @.pipeline set audited = 0, fenced = null")
 
 
-def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, skip_changes: bool) -> None:
-    """Point the target's progress at offsets that Kafka has."""
+def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
+    """Point the target's progress at offsets that Kafka has, and begin an epoch for tables whose versions start again."""
     with target.locked(inputs.LOCK), target.transaction():
-        for topic in inputs.require_topics(config, cluster, config.input_topics).values():
+        abandoned = set(registry.marked_topics(target, config)) - {config.events_topic} if restored else set()
+        renewed = set(abandoned)
+        for topic in inputs.require_topics(config, cluster, registry.input_topics(target, config)).values():
             rows = [row for row in progress.read(target) if row.topic == topic.name]
             if rows and rows[0].topic_id != topic.id:
                 progress.forget(target, topic.name)
+                renewed.add(topic.name)
                 report(f"read the new {topic.name} from its start")
             inputs.follow(cluster, target, topic)
-            _move_into_range(cluster, target, topic, report, to_end=skip_changes and topic.name == config.changes_topic)
+            _move_into_range(cluster, target, topic, report, to_end=topic.name in abandoned)
+        anew = {halt.stream for halt in state.halts(target) if halt.cause == BEGAN_ANEW}
+        for name, replica in registry.read(target).items():
+            if config.topic_of(replica.spec) in renewed or table_stream(name) in anew:
+                registry.restart(target, name, 0, "its log began anew")
+                dlq.discard_in(
+                    target,
+                    dlq.Selection(stream=table_stream(name)),
+                    "tieout heal",
+                    "It is from before the log began anew",
+                )
+                state.lift(target, table_stream(name))
+                report(f"begin a new epoch for {name}")
 
 
 def _move_into_range(cluster: Cluster, target: Database, topic: Topic, report: Report, *, to_end: bool) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tieout import fence
-from tieout.admin import replicas, requirements
+from tieout.admin import replicas, requirements, wanted
 from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.config import Config
@@ -60,9 +60,9 @@ def register(config: Config, source: Database, target: Database) -> None:
             raise ConfigError(
                 "The source and the target have no table in common that can be compared. List them under [tables]."
             )
-    tables = replicas.wanted(config, source)
-    shapes = [mapping.source_side(table.name, table.settings, table.relation)[0] for table in tables]
-    replicas.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
+    tables = wanted.from_source(config, source)
+    shapes = [table.shape for table in tables]
+    requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
         replicas.sync(config, source, target, tables)
 
@@ -85,9 +85,11 @@ def reconcile(
 ) -> Report:
     with closing(Reconciler(config, stop)) as reconciler:
         source, target, obstacle = reconciler.source, reconciler.target, None
-        if config.captures:
+        if config.kafka:
+            state.read(target)
             try:
-                watch.check_source(source, target, config.own_topics)
+                if config.captures:
+                    watch.check_source(config, source, target)
                 watch.check_tables(source, target)
             except Gap as gap:
                 obstacle = str(gap)
@@ -98,11 +100,11 @@ def reconcile(
         )
         requests = {table.name: request(target, table.name) for table in tables}
         for table in tables:
-            if requests[table.name].repair and not config.captures:
-                replicas.refuse(requirements.replica(target, table.spec.target))
+            if requests[table.name].repair and not config.kafka:
+                requirements.refuse(requirements.replica(target, table.spec.target))
         report = Report(verdicts.next_run(target))
-        for name, wanted in requests.items():
-            report.tables.append(reconciler.reconcile(name, report.run, wanted, obstacle))
+        for name, asked in requests.items():
+            report.tables.append(reconciler.reconcile(name, report.run, asked, obstacle))
             on_verdict(report.tables[-1])
         return report
 

@@ -13,7 +13,6 @@ from tieout.apply.changes import TableWriter
 from tieout.apply.handlers import HandlerRunner
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
-from tieout.decode.records import decode
 from tieout.errors import ConfigError, TieoutError
 from tieout.messages import Change, RawEvent, aggregate_stream, table_stream
 from tieout.store import archive, inbox, registry, state
@@ -51,6 +50,8 @@ def rederive(config: Config, name: str) -> Redone:
             applier.lock(tx, [name], [name])
             replica = applier.replicas[name]
             page[:] = replica.ledger.page(tx.db, name, after, _ROWS, _BYTES)
+            for entry in page:
+                entry.partial = True  # whatever columns it had when it was made
             TableWriter(tx, replica).reproject(page)
 
         while True:
@@ -81,7 +82,7 @@ def rerun(
             applier.lock(tx, [], [])
             inbox.forget(tx.db, [event.event_id for event in events])
             tx.any_held = False
-            HandlerRunner(tx, app, config.dead_letters.attempts).run(events)
+            HandlerRunner(tx, app, config).run(events)
 
         while True:
             after, records = archive.page(applier.db, aggregate_stream(aggregate), since, until, after)
@@ -89,7 +90,7 @@ def rerun(
                 return result
             events[:] = [
                 e
-                for e in Batch(decode(records)).events
+                for e in Batch(applier.decode(records)).events
                 if type in (None, e.type) and app.handler_for(e.aggregate, e.type)
             ]
             result.add(len(events), [] if dry_run or not events else applier.transact("repair", work).holds)

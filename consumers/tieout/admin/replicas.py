@@ -1,14 +1,16 @@
 """Brings the target's tables, and its registry of them, into line with the configuration."""
 
 import contextlib
-import fnmatch
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 import psycopg
 
 from tieout.admin import requirements
+from tieout.admin.wanted import Wanted, expand
+from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
+from tieout.decode.records import envelope_decoder
 from tieout.errors import ConfigError, Drift
 from tieout.messages import table_stream
 from tieout.pg import catalog, create, mapping
@@ -18,56 +20,7 @@ from tieout.retry import is_outage, summary
 from tieout.sources import capture
 from tieout.store import registry, state
 from tieout.store.registry import Replica
-from tieout.tables import Settings, Table
-
-
-class Wanted(msgspec.Struct):
-    """A table of the configuration, as found in the source."""
-
-    name: str
-    settings: Settings
-    relation: Relation
-
-
-def refuse(problems: Iterable[str]) -> None:
-    if found := list(problems):
-        raise ConfigError("\n".join(found))
-
-
-def expand(config: Config, names: Collection[str]) -> dict[str, Settings]:
-    """The configuration's tables, with each pattern replaced by those of `names` that it matches."""
-    tables = {}
-    for pattern, settings in config.tables.items():
-        if "*" in pattern:
-            schema, table = catalog.split(pattern)
-            for name in names:
-                if catalog.split(name)[0] == schema and fnmatch.fnmatchcase(bare := catalog.split(name)[1], table):
-                    tables[name] = msgspec.structs.replace(
-                        settings, target=settings.target and settings.target.replace("*", bare)
-                    )
-    named = {name: settings for name, settings in config.tables.items() if "*" not in name}
-    return {name: settings for name, settings in tables.items() if f"public.{name}" not in named} | named
-
-
-def wanted(config: Config, source: Database) -> list[Wanted]:
-    names, known = catalog.table_names(source), capture.captured(source)
-    for pattern, settings in config.tables.items():
-        if "*" in pattern and not expand(msgspec.structs.replace(config, tables={pattern: settings}), names):
-            raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")
-    tables = [
-        Wanted(name, settings, capture.locate(source, name, known)) for name, settings in expand(config, names).items()
-    ]
-    for side, identities in (
-        ("source", [table.relation.oid for table in tables]),
-        ("target", [catalog.split(table.settings.target or table.name) for table in tables]),
-    ):
-        seen: dict[object, str] = {}
-        for table, identity in zip(tables, identities, strict=True):
-            if seen.setdefault(identity, table.name) != table.name:
-                raise ConfigError(
-                    f"{seen[identity]} and {table.name} are one table in the {side}. Keep one, or set `target`."
-                )
-    return tables
+from tieout.tables import Table
 
 
 def sync(
@@ -76,7 +29,8 @@ def sync(
     """Do it, in the caller's transaction, and say what was done."""
     done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
     state.migrate(target)
-    if state.read(target).source and not config.captures:
+    followed = config.kafka is None and target.value("select exists (select from @.progress)")
+    if followed or (state.read(target).source and not config.captures):
         raise ConfigError(
             f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
             "or use another `name`."
@@ -85,7 +39,6 @@ def sync(
     registry.lock(target, known, known)
     known = registry.read(target, removed=True)
     for table in tables:
-        assert source is not None
         with _blaming(table.name):
             done += _sync_one(config, source, target, table, known.get(table.name), adopt=table.name in adopt)
     for name in known.keys() - {table.name for table in tables}:
@@ -109,51 +62,70 @@ def _blaming(table: str) -> Iterator[None]:
 
 
 def _sync_one(
-    config: Config, source: Database, target: Database, table: Wanted, old: Replica | None, *, adopt: bool
+    config: Config, source: Database | None, target: Database, table: Wanted, old: Replica | None, *, adopt: bool
 ) -> list[str]:
-    name, settings, done = table.name, table.settings, []
-    target_name = settings.target or name
-    if (existed := catalog.find(target, target_name)) is None:
-        if not config.captures:
-            catalog.require(target, target_name)
-        create.create_table(source, target, name, settings, table.relation)
-        done.append(f"create the table {target_name} in the target")
-    elif _same_table(source, target, table.relation, existed):
-        raise ConfigError(f"{name} would be copied onto itself. Set `target` in [tables.{name}], or check target.dsn.")
-    relation = catalog.require(target, target_name)
-    if config.captures:  # comparing alone needs no right to write
-        refuse(requirements.replica(target, relation.shape))
-    plan = mapping.plan(name, settings, table.relation, relation)
-    if adopt and plan.unmapped:
-        create.add_columns(source, target, plan.source, plan.target, plan.unmapped)
-        done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
-        plan = mapping.plan(name, settings, table.relation, catalog.require(target, target_name))
-    if config.captures:
-        same_type = [
-            origin
-            for column, origin in plan.mapping.items()
-            if plan.is_plain(column) and plan.source.column(origin).type == plan.target.column(column).type
-        ]
-        create.copy_types(source, target, plan.source, same_type)
+    name, done = table.name, []
     current = old if old and not old.removed else None
+    created = config.kafka is not None and catalog.find(target, table.settings.target or name) is None
+    if created:
+        create.create_table(source or target, target, name, table.settings, table.relation)
+        done.append(f"create the table {table.settings.target or name} in the target")
+    plan = _plan(config, source, target, table)
+    if adopt and plan.unmapped:
+        create.add_columns(source or target, target, plan.source, plan.target, plan.unmapped)
+        done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
+        plan = _plan(config, source, target, table)
+    now = capture.shaped_now(source, table.settings)
+    born = now if old and table.settings.kind == "trigger" else 0  # older changes to it may still be on their way
+    new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
     if current:
-        plan = _succeed(source, current.spec, plan)
+        plan = _succeed(current.spec, plan, now)
+    if new_epoch or (not current and table.settings.kind != "trigger"):
+        plan = msgspec.structs.replace(plan, shaped_at=now)
     if current is None or plan != current.spec:
-        registry.save(target, plan, old, born=capture.next_version(source) if old and not current else 0)
+        registry.save(target, plan, old, born)
         done.append(f"{'update' if current else 'start'} replicating {name} into {plan.target}")
-    if config.captures:
-        if current and current.captured and existed is None:
+    if config.kafka:
+        if new_epoch:
+            if target.value("select exists (select from @.held where stream = $1)", table_stream(name)):
+                raise ConfigError(f"{name} has held messages from its old capture. Replay or discard them first.")
+            registry.restart(target, name, born, "its kind of capture changed")
+            target.run("update @.tables set captured = false where name = $1", name)
+        if table.settings.topic:  # its connector's snapshot is its first load
+            target.run("update @.tables set captured = true, loaded = true where name = $1", name)
+        if current and current.captured and created:
             registry.doubt(target, name, "its replica was made again")
         elif not (current and current.captured) and target.value(
             f"select exists (select from {catalog.qualified(plan.target)})"
         ):
             registry.doubt(target, name, "its replica had rows before set-up")
         registry.require(target, name).projection.check(target)
-    state.lift(target, table_stream(name))
+    target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)
     return done
 
 
-def _succeed(source: Database, old: Table, new: Table) -> Table:
+def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
+    return table.settings.kind, config.topic_of(table)
+
+
+def _plan(config: Config, source: Database | None, target: Database, table: Wanted) -> Table:
+    relation = catalog.require(target, table.settings.target or table.name)
+    if source and _same_table(source, target, table.relation, relation):
+        raise ConfigError(
+            f"{table.name} would be copied onto itself. Set `target` in [tables.{table.name}], or check target.dsn."
+        )
+    plan = mapping.plan(table.name, table.settings, table.relation, relation)
+    if config.kafka:  # comparing alone needs no right to write
+        requirements.refuse(requirements.replica(target, relation.shape))
+        plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
+        alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
+        create.copy_types(source or target, target, plan.source, alike)
+    if table.settings.kind != "trigger":
+        envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
+    return plan
+
+
+def _succeed(old: Table, new: Table, now: int) -> Table:
     if [column.number for column in old.key_columns] != [
         column.number for column in new.key_columns
     ] and old.key != new.key:
@@ -162,7 +134,7 @@ def _succeed(source: Database, old: Table, new: Table) -> Table:
             "Take the table out of tieout.toml, run `tieout setup`, then put it back."
         )
     try:
-        return mapping.succeed(old, new, capture.next_version(source), accept_types=True)
+        return mapping.succeed(old, new, now, accept_types=True)
     except Drift as drift:
         raise ConfigError(str(drift)) from None
 
@@ -177,8 +149,12 @@ def remap(config: Config, target: Database, name: str) -> None:
     state.read(target)
     old = registry.require(target, name)
     known, settings = old.spec, expand(config, [name]).get(name, old.spec.settings)
-    if (settings.key, settings.exclude) != (known.settings.key, known.settings.exclude):
-        raise ConfigError(f"`key` or `exclude` of {name} has changed, which concerns its triggers. Run: tieout setup")
+    if any(
+        getattr(settings, field) != getattr(known.settings, field) for field in ("key", "exclude", "capture", "topic")
+    ):
+        raise ConfigError(
+            f"[tables.{name}] has changed in what is captured, and not only in its mapping. Run: tieout setup"
+        )
     table = mapping.onto(name, settings, known.source, known.key, catalog.require(target, settings.target or name))
     table = msgspec.structs.replace(table, former_names=known.former_names, shaped_at=known.shaped_at)
     if table != known:

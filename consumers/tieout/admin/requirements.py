@@ -1,11 +1,17 @@
 """What the source and the target must offer. Each function yields what is wrong, with its remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tieout.config import Config
+from tieout.errors import ConfigError
 from tieout.pg import catalog
 from tieout.pg.db import Database, quote
 from tieout.tables import Shape
+
+
+def refuse(problems: Iterable[str]) -> None:
+    if found := list(problems):
+        raise ConfigError("\n".join(found))
 
 
 def _role(db: Database) -> str:

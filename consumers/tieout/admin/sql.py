@@ -1,10 +1,64 @@
-"""The source's part of set-up and teardown, as scripts for a DBA to read and apply with psql."""
+"""The SQL that set-up and teardown run in the source, and the same as scripts for a DBA to apply with psql."""
 
-from tieout.admin import replicas, setup
+from tieout.admin import requirements, wanted
+from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError
+from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, literal
 from tieout.sources import capture
+
+
+def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[str, str]:
+    """The statements that make the source capture just these tables, by what each does. Each is one transaction."""
+    known, calls = capture.captured(source), {}
+    triggered = [table for table in tables if table.settings.kind == "trigger"]
+    kept = [capture.triggers_of(table.name, table.relation.shape, known) for table in triggered]
+    for stale in known:
+        if stale not in kept:
+            calls[f"take the triggers off {stale.source}"] = capture.release_call(config, stale.source)
+    for table in triggered:
+        shape, key = mapping.source_side(table.name, table.settings, table.relation)
+        calls[f"capture {table.name} with triggers"] = capture.capture_call(
+            config, table.name, table.settings, shape, key
+        )
+    logged = {table.name: table.shape for table in tables if table.settings.kind == "wal"}
+    if logged or capture.slot_status(source, config.wal_slot):
+        calls[f"read {', '.join(logged) or 'no table'} from the log"] = capture.publish_call(
+            config, list(logged.values())
+        )
+    if config.source and config.source.outbox:
+        shape = catalog.require(source, config.source.outbox).shape
+        requirements.refuse(requirements.outbox(shape))
+        script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(shape))
+        calls[f"publish what is inserted into {config.source.outbox}"] = script
+    return calls
+
+
+def grants(config: Config) -> str:
+    emitters = config.source.emitters if config.source else ()
+    script = "".join(capture.script(config, "grant_emitter.sql", role=role) for role in emitters)
+    role = str(config.connect.config.get("database.user", "")) if config.connect else ""
+    if role and not role.startswith("${"):
+        script += capture.script(config, "grant_connector.sql", role=role)
+    return script
+
+
+def install(config: Config, source: Database) -> str:
+    """Every statement creates only what is missing or replaces a function, so this is the upgrade too."""
+    head, role = _head(config, "Installs or upgrades"), source.conn.info.user
+    ours = "".join(capture.script(config, file, role=role) for file in ("grant_connector.sql", "grant_consumer.sql"))
+    slots = capture.slot_script(config, wal=False) + (capture.slot_script(config, wal=True) if config.has_wal else "")
+    calls = table_calls(config, source, wanted.from_source(config, source)).values()
+    return f"{head}{_transaction(capture.install_script(config) + grants(config) + ours)}{slots}\n" + "".join(
+        map(_transaction, calls)
+    )
+
+
+def uninstall(config: Config) -> str:
+    slots = f"from pg_replication_slots where slot_name in ({literal(config.slot)}, {literal(config.wal_slot)})"
+    first = f"-- Delete the connector first: tieout teardown --skip source\nselect pg_drop_replication_slot(slot_name)\n{slots};\n\n"
+    return _head(config, "Removes") + first + _transaction(capture.script(config, "uninstall.sql"))
 
 
 def _transaction(script: str) -> str:
@@ -13,37 +67,8 @@ def _transaction(script: str) -> str:
 
 def _head(config: Config, what: str) -> str:
     if not config.captures:
-        raise ConfigError("Without [kafka] and [connect], tieout installs nothing in the source.")
+        raise ConfigError("Without [source] and [connect], tieout installs nothing in a source.")
     return (
         f"-- {what} the tieout pipeline {config.name}. Apply with: psql -v ON_ERROR_STOP=1 -f FILE\n"
         "-- It waits half a second at most for any lock. If one is refused, apply it again: it is safe to repeat.\n\n"
-    )
-
-
-def install(config: Config, source: Database) -> str:
-    """Every statement creates only what is missing or replaces a function, so this is the upgrade too."""
-    head, tables, role = _head(config, "Installs or upgrades"), replicas.wanted(config, source), source.conn.info.user
-    grants = setup.grants(config) + capture.script(config, "grant_connector.sql", role=role)
-    grants += capture.script(config, "grant_consumer.sql", role=role)
-    calls = setup.table_calls(config, source, tables).values()
-    return (
-        head
-        + _transaction(capture.install_script(config) + grants)
-        + capture.script(config, "slot.sql")
-        + "\n"
-        + "".join(map(_transaction, calls))
-    )
-
-
-def uninstall(config: Config) -> str:
-    slot = (
-        "select pg_drop_replication_slot(slot_name) from pg_replication_slots "
-        f"where slot_name = {literal(config.slot)};\n"
-    )
-    return (
-        _head(config, "Removes")
-        + "-- Delete the connector first: tieout teardown --skip source\n"
-        + slot
-        + "\n"
-        + _transaction(capture.script(config, "uninstall.sql"))
     )

@@ -114,11 +114,14 @@ class Inspector:
                 self._read_kafka(now, self._cluster, target, rows)
         if config.captures:
             with _reaching(now, "connect"):
-                found = connector.connect_of(config, patient=False).status()
-                now.connector = found.state
-                if found.state != "RUNNING":
-                    said = f" Connect says: {found.error}." if found.error else ""
-                    now.add("connector", f"The connector is {found.state}.{said} Start it with: tieout setup")
+                for connect in connector.connects_of(config, patient=False):
+                    if now.connector in (None, "RUNNING"):
+                        now.connector = (found := connect.status()).state
+                        if found.state != "RUNNING":
+                            now.add("connector", connector.trouble(connect, found))
+        rows = [row for row in rows if row.topic not in config.foreign_topics]
+        if self._target and not rows and not now.consumers and (lag := sum(p.lag or 0 for p in now.partitions)):
+            now.add("behind", f"{lag:,} records wait, and no consumer is running. Start one with: tieout run")
         if rows:
             _judge_heartbeat(now, rows)
         return now
@@ -133,16 +136,17 @@ class Inspector:
             TableStatus(
                 r.name,
                 str(r.spec.target),
-                r.loaded or not self.config.captures,
+                r.loaded or not self.config.kafka,
                 r.loaded_rows,
-                r.spec.unmapped,
+                [*r.spec.unmapped, *r.unknown],
                 r.doubt,
                 latest.get(r.name),
             )
             for r in registry.read(target).values()
         ]
         _judge_target(now)
-        rows = [row for row in progress.read(target) if row.topic in self.config.input_topics]
+        topics = registry.input_topics(target, self.config)
+        rows = [row for row in progress.read(target) if row.topic in topics]
         now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
         return rows
 
@@ -151,7 +155,7 @@ class Inspector:
             now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
             now.hottest_keys = logs.hottest_keys(source)
         if target:
-            watch.check_source(source, target, self.config.own_topics)
+            watch.check_source(self.config, source, target)
             for problem in watch.unseen_changes(source, target):
                 now.add(f"source {problem}", problem)
         elif health is None:
@@ -162,7 +166,8 @@ class Inspector:
     def _read_kafka(
         self, now: Status, cluster: Cluster, target: Database | None, rows: list[progress.Progress]
     ) -> None:
-        ends = cluster.ends(cluster.topics(self.config.input_topics).values())
+        cluster.brokers()
+        ends = cluster.ends(cluster.topics({row.topic for row in rows}).values())
         for partition, row in zip(now.partitions, rows, strict=True):
             if (end := ends.get((row.topic, row.partition))) is not None:
                 partition.lag = max(0, end - row.next_offset)

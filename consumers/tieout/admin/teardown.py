@@ -1,10 +1,11 @@
 """`tieout teardown`: removes all that set-up made, except the replica tables."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from tieout import fence
 from tieout.admin import status
+from tieout.admin.streams import Report, Stream
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError
 from tieout.kafka import connector
@@ -22,44 +23,55 @@ def losses(config: Config) -> list[str]:
 
 
 def remove(
-    config: Config, report: Callable[[str], None], *, skip: Collection[str] = (), keep_topics: Collection[str] = ()
+    config: Config,
+    report: Report,
+    *,
+    skip: Collection[str] = (),
+    keep_topics: Collection[str] = (),
+    keep_state: bool = False,
 ) -> None:
     with contextlib.ExitStack() as stack:
         target = stack.enter_context(target_of(config)) if config.target else None
-        if target and fence.consumers(target):
+        if target and not keep_state and fence.consumers(target):
             raise TieoutError("A consumer of this pipeline is running. Stop it first.")
         if config.captures:
-            _remove_stream(config, stack.enter_context(source_of(config)), report, skip, keep_topics)
-        if target and target.exists():
+            _remove_capture(config, stack.enter_context(source_of(config)), report, skip, keep_topics)
+        if target and not keep_state and target.exists():
             target.run(f"drop schema {quote(target.schema)} cascade")
             report(f"drop the schema {target.schema} in the target; the replica tables keep their rows")
 
 
-def _remove_stream(
-    config: Config, source: Database, report: Callable[[str], None], skip: Collection[str], keep_topics: Collection[str]
+def remove_stream(stream: Stream, report: Report, *, slot: bool) -> None:
+    stream.remove_connector(report)
+    if slot and stream.source.exists():
+        capture.set_topics(stream.source, {}, wal=stream.wal)
+        capture.drop_slot(stream.source, stream.slot)
+
+
+def _remove_capture(
+    config: Config, source: Database, report: Report, skip: Collection[str], keep_topics: Collection[str]
 ) -> None:
-    health, cluster = capture.health(source), Cluster(config)
-    topics = [] if "topics" in skip else [name for name in cluster.topics(config.own_topics) if name not in keep_topics]
-    connect = connector.connect_of(config)
-    if "connector" not in skip and (running := connect.settings()):
-        if running.get(connector.SOURCE_ID) not in (None, health and health.installation) and _is_streaming(
-            config, cluster
-        ):
+    health, cluster, first = capture.health(source), Cluster(config), Stream(config, source)
+    ours = [*cluster.topics(config.own_topics), *cluster.names(f"{config.name}.wal.")]
+    if "connector" not in skip:
+        streamed = (first.connect.settings() or {}).get(connector.SOURCE_ID)
+        if streamed not in (None, health and health.installation) and _is_streaming(config, cluster):
             raise ConfigError(
                 f"The connector {config.connector} is streaming another source. Check `name` and source.dsn."
             )
-        connect.forget_offsets()
-        connect.delete()
-        report(f"delete the connector {config.connector} and its offsets")
+        for stream in (first, Stream(config, source, [])):
+            stream.remove_connector(report)
     if health and "source" not in skip:
         for table in capture.captured(source):  # one at a time, so that no writer waits for all the locks
             capture.run_ddl(source, capture.release_call(config, table.source))
-        capture.drop_slot(source, config.slot)
+        for slot in (config.slot, config.wal_slot):
+            capture.drop_slot(source, slot)
         capture.run_ddl(source, capture.script(config, "uninstall.sql"))
         report("remove the triggers, the slot, the publication and the changelog from the source")
-    for name in topics:
-        cluster.delete(name)
-        report(f"delete the topic {name}")
+    for name in ours:
+        if "topics" not in skip and name not in keep_topics:
+            cluster.delete(name)
+            report(f"delete the topic {name}")
 
 
 def _is_streaming(config: Config, cluster: Cluster) -> bool:

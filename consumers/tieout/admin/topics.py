@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import Callable
 
 from tieout import fence
-from tieout.admin import setup
+from tieout.admin.streams import Stream
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError
 from tieout.jobs import inputs
-from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg.db import Database, source_of, target_of
 from tieout.retry import wait_until
-from tieout.sources import capture
 from tieout.store import progress, state
 
 _DRAIN_SECONDS = 60
@@ -30,7 +28,8 @@ def repartition(config: Config, partitions: int, report: Callable[[str], None]) 
         target = target_of(config) if config.target else None
         if target:
             fence.wait(config, target, fence.request(source))  # most of any backlog drains with the connector running
-        connector.connect_of(config).stop()
+        stream = Stream(config, source)
+        stream.connect.stop()
         try:
             _drain(config, cluster, target)
             report("stop the connector, and drain the topics")
@@ -40,10 +39,10 @@ def repartition(config: Config, partitions: int, report: Callable[[str], None]) 
                         cluster.widen(name, partitions)
                     if target:
                         inputs.follow(cluster, target, cluster.topics([name])[name])
-            source.run(capture.topics_call(config, dict.fromkeys(topics, partitions)))
+            stream.aim_markers(cluster)
             report(f"give {' and '.join(topics)} {partitions} partitions")
         finally:
-            setup.start_connector(config, source, cluster)
+            stream.start(cluster)
             if target:
                 target.close()
         report("start the connector")
@@ -66,7 +65,7 @@ def _drain(config: Config, cluster: Cluster, target: Database | None) -> None:
 def rewind(config: Config) -> list[str]:
     """Forget which events were handled, and read them again from the oldest that Kafka has."""
     cluster = Cluster(config)
-    names = [name for name in config.input_topics if name != config.changes_topic]
+    names = [config.events_topic] * config.captures + config.subscribed_topics + list(config.outbox_topics)
     with target_of(config) as target, target.transaction():
         state.read(target)
         if fence.consumers(target):

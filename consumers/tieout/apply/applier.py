@@ -3,20 +3,21 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 import psycopg
 
 from tieout.app import App
 from tieout.apply.batch import IMAGE_GONE, Batch
-from tieout.apply.changes import TableWriter
+from tieout.apply.changes import HALTED, TableWriter
 from tieout.apply.failures import Policy, dead_letter, describe
 from tieout.apply.handlers import HandlerRunner, TransactionEnded
 from tieout.apply.transaction import Mode, Suspicion, Transaction
 from tieout.config import Config
-from tieout.errors import BadMessage, Halt, StandingHalt
-from tieout.messages import Change, RawEvent
+from tieout.decode import records
+from tieout.errors import BadMessage, Drift, Halt, StandingHalt
+from tieout.messages import Change, Message, RawEvent, Record
 from tieout.pg.db import target_of
 from tieout.retry import is_outage, summary
 from tieout.store import archive, held, progress, registry, state
@@ -47,6 +48,11 @@ from @.pipeline
 """
 
 
+def report_new_columns(table: str, names: Sequence[str]) -> None:
+    remedy = f"The ledger keeps it; to add it to the replica: tieout setup --adopt {table}"
+    log.warning("%s has the new column %s. %s", table, ", ".join(names), remedy)
+
+
 class Applier:
     """Owns one connection to the target, and is used by one thread at a time."""
 
@@ -57,6 +63,7 @@ class Applier:
         idle = {"idle_in_transaction_session_timeout": "0" if app else "60s"}
         self.db = target_of(config, _SESSION | idle, writes=True)
         self.replicas: dict[str, Replica] = {}
+        self._decoders = records.decoders(config, ())
         self._policy = Policy(config)
 
     def __enter__(self) -> Self:
@@ -64,6 +71,27 @@ class Applier:
 
     def __exit__(self, *_: object) -> None:
         self.db.close()
+
+    def refresh(self) -> None:
+        """Learn of tables that set-up has added, changed or removed."""
+        if self.db.value("select coalesce(sum(revision), 0) from @.tables") != sum(
+            r.revision for r in self.replicas.values()
+        ):
+            self._reload()
+
+    def _reload(self) -> None:
+        self.replicas = registry.read(self.db, removed=True)
+        self._decoders = self.decoders()
+
+    def decoders(self) -> records.Decoders:
+        replicas = self.replicas.values()
+        return records.decoders(
+            self.config, [r.spec for r in replicas if not r.removed], [r.spec for r in replicas if r.removed]
+        )
+
+    def decode(self, stored: Sequence[Record]) -> list[Message]:
+        self.refresh()
+        return records.decode(stored, self._decoders)
 
     def apply(self, batch: Batch, trace: Trace = UNTRACED) -> Transaction:
         """Record a batch's progress, write it and commit."""
@@ -112,7 +140,7 @@ class Applier:
         tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
         revisions = {name: replica.revision for name, replica in self.replicas.items()}
         if any(revisions.get(name) != revision for name, (revision, _) in (known or {}).items()):
-            self.replicas = registry.read(tx.db, removed=True)
+            self._reload()
         if state.PIPELINE in tx.halts and tx.mode == "stream":
             raise StandingHalt(tx.halts[state.PIPELINE])
 
@@ -120,7 +148,11 @@ class Applier:
         tables = {name for name in batch.tables if "\0" not in name}
         self.lock(tx, tables, tables if exclusive else {truncate.table for truncate in batch.truncates} & tables)
         for unreadable in batch.unreadable:
-            tx.fail(dead_letter(unreadable, unreadable.error))
+            if isinstance(unreadable.error, Drift):
+                tx.halt(unreadable.stream, str(unreadable.error))
+                tx.hold([unreadable], "halted", HALTED)
+            else:
+                tx.fail(dead_letter(unreadable, unreadable.error))
         for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
             tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
         for truncate in batch.truncates:
@@ -133,7 +165,7 @@ class Applier:
         if handled:
             if tables:
                 tx.db.run(_PLAN_FREELY)
-            HandlerRunner(tx, self.app, self.config.dead_letters.attempts).run(handled)
+            HandlerRunner(tx, self.app, self.config).run(handled)
         if tx.holds and tx.mode != "repair":
             order = {id(message): place for place, message in enumerate(batch.messages)}
             held.add(tx.db, sorted(tx.holds, key=lambda hold: order.get(id(hold.message), 0)))
@@ -146,7 +178,10 @@ class Applier:
             for change in changes:
                 tx.fail(dead_letter(change, BadMessage("The table is not set up in the target. Run: tieout setup")))
             return None
-        return None if self.replicas[name].removed else TableWriter(tx, self.replicas[name])
+        replica = self.replicas[name]
+        if replica.spec.settings.kind != "trigger":  # it had triggers once, and their last changes may still come
+            changes[:] = [c for c in changes if c.record is None or c.record.topic() != self.config.changes_topic]
+        return TableWriter(tx, replica) if changes and not replica.removed else None
 
     def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
         """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""
@@ -157,6 +192,8 @@ class Applier:
         metrics.count_messages(tx.counts)
         for stream, cause in tx.new_halts.items():
             log.error("Halted %s: %s", stream, cause)
+        for table, fields in tx.new_fields.items():
+            report_new_columns(table, fields)
         causes = {hold.cause: hold for hold in tx.holds if hold.state == "dead" and tx.is_first_try}
         for cause, hold in causes.items():
             log.error("Parked %s: %s", describe(hold.message), cause, extra={"trace_id": hold.trace_id})

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tieout.apply.images import UNFIT, Prepared
+from tieout.apply.logs import needs_ledger
 from tieout.decode.records import decode
 from tieout.errors import BadMessage
 from tieout.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
@@ -61,7 +62,8 @@ class Batch:
             if marker.fence > step.fence:
                 step.fence, step.fence_at, step.version = marker.fence, marker.at, marker.version
         for at, message in last.items():
-            steps[at].version = max(steps[at].version, getattr(message, "version", 0))
+            if isinstance(message, Change) and at[0].endswith(".changes") and message.version < 1 << 63:
+                steps[at].version = max(steps[at].version, message.version)
         return list(steps.values())
 
     @property
@@ -74,7 +76,7 @@ class Batch:
     def prepare(self, replicas: Mapping[str, Replica]) -> "Batch":
         """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
         for name, changes in self.changes.items():
-            if name in replicas:
+            if name in replicas and (replicas[name].spec.settings.kind == "trigger" or not needs_ledger(changes)):
                 with contextlib.suppress(*UNFIT):
                     self.prepared[name] = Prepared(replicas[name], changes)
         return self

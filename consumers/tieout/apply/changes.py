@@ -1,24 +1,32 @@
 """Writes one table's changes: into the ledger where they are news, and from there into the replica."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 
 import psycopg
 
-from tieout.apply import images
+from tieout.apply import images, logs
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
 from tieout.apply.transaction import Transaction
-from tieout.errors import Drift
+from tieout.errors import BadMessage, Drift
 from tieout.messages import Change, table_stream
 from tieout.retry import is_outage, summary
+from tieout.store import registry
 from tieout.store.ledger import Guard
-from tieout.store.projection import Rows
 from tieout.store.registry import Replica
 
+Attempt = Callable[[list[Change]], None]
+
 HALTED = "Its stream is halted"
+BEGAN_ANEW = "Its log's positions have started again, as after a failover or a reset binlog. Recover with: tieout heal"
+_INCOMPLETE = "It leaves a large value unchanged, and waits for the message or the load that has that value"
+_NO_BASE = (
+    "It leaves a large value unchanged, and no earlier image has that value. "
+    "Repair the row or edit this, and give the source table REPLICA IDENTITY FULL"
+)
 _GUARDS = {"stream": Guard.NEWER, "heal": Guard.NEWER, "release": Guard.RELEASED, "repair": Guard.ALWAYS}
-_SPLIT = 8  # a failing set is cut into this many; halving would redo its good changes more often
+_PART = 128  # a failing batch goes straight to parts this small: halving would redo its good changes many times
 _STRUCTURAL = ("42", "0A", "3F")  # a missing table, column or right: no change is to blame
 _CONFLICTS = (psycopg.errors.UniqueViolation, psycopg.errors.ExclusionViolation)
 
@@ -28,6 +36,7 @@ class TableWriter:
         self.tx = tx
         self.replica = replica
         self.stream = table_stream(replica.name)
+        self._from_log = replica.spec.settings.kind != "trigger"
 
     def truncate(self, truncate: Change) -> None:
         tx, name = self.tx, self.replica.name
@@ -48,17 +57,24 @@ class TableWriter:
         if self.stream in tx.halts:
             tx.hold(changes, "halted", HALTED)
             return
-        if floor := tx.floors[self.replica.name]:
+        floor = tx.floors[self.replica.name]
+        if self._from_log and logs.needs_ledger(changes):
+            changes, prepared = self._resolve(changes, floor), None
+        if floor:
             changes = [change for change in changes if change.version >= floor]
-        drift = None
+        drift: Drift | None = None
+        after_drift: list[Change] = []
         if prepared is None or prepared.revision != self.replica.revision or len(changes) < offered:
             prepared, drift, after_drift = self._prepare(changes)
         news = self._claim(prepared)
-        written = self._project(news, prepared.rows if len(news) == len(prepared.changes) else None)
+        written = self._project(prepared, news)
+        duplicates = self._judge_losers(prepared.changes, news)
         if drift:
             tx.halt(self.stream, str(drift))
             tx.hold(after_drift, "halted", HALTED)
-        duplicates = self._duplicates(prepared.changes, news)
+        if self.replica.spec.source.origin != "catalog" and (fields := prepared.unknown - set(self.replica.unknown)):
+            registry.note_unknown(tx.db, self.replica.name, fields)
+            tx.new_fields[self.replica.name] = sorted(fields)
         tx.count(self.stream, "applied", len(written))
         tx.count(self.stream, "duplicate", duplicates)
         tx.count(self.stream, "stale", offered - len(written) - duplicates - (len(tx.holds) - held_before))
@@ -66,9 +82,27 @@ class TableWriter:
     def reproject(self, entries: list[Change]) -> None:
         """Write the ledger's own entries into the replica again."""
         prepared, drift, _ = self._prepare(entries)
-        self._project(prepared.changes, prepared.rows)
+        self._project(prepared, prepared.changes)
         if drift:
             self.tx.halt(self.stream, str(drift))
+
+    def _resolve(self, changes: list[Change], floor: int) -> list[Change]:
+        waiting: list[Change] = []
+        readable = self._isolate(
+            changes, lambda part: waiting.extend(logs.resolve(self.tx.db, self.replica, floor, part))
+        )
+        self.tx.hold(waiting, "blocked", _INCOMPLETE)
+        dropped = set(map(id, waiting))
+        # With no earlier image, a partial one can update a row, but inserting it would invent NULLs.
+        if partial := [change for change in readable if change.partial and id(change) not in dropped]:
+            lacking = self.replica.projection.lacks(self.tx.db, [change.key for change in partial])
+            versions = self.replica.ledger.versions(self.tx.db, [change.key for change in partial])
+            for change, lacks, version in zip(partial, lacking, versions, strict=True):
+                if lacks and change.version >= max(floor, version or 0):
+                    self.tx.fail(dead_letter(change, BadMessage(_NO_BASE)))
+                    registry.doubt(self.tx.db, self.replica.name, "a change came without one of its large values")
+                    dropped.add(id(change))
+        return [change for change in readable if id(change) not in dropped]
 
     def _prepare(self, changes: list[Change]) -> tuple[Prepared, Drift | None, list[Change]]:
         """Prepare the sound changes up to the first that shows drift, which is returned with all that follow it."""
@@ -97,48 +131,44 @@ class TableWriter:
         self._isolate(prepared.changes, attempt)
         return news
 
-    def _project(self, changes: list[Change], ready: Rows | None = None) -> list[Change]:
-        """Write these changes into the replica, and return those that went in."""
-        db, projection = self.tx.db, self.replica.projection
+    def _project(self, prepared: Prepared, changes: list[Change]) -> list[Change]:
+        """Write these of the prepared changes into the replica, and return those that went in."""
 
-        def attempt(part: list[Change]) -> None:
-            rows = ready if ready and part is changes else images.rows(self.replica, part)
-            try:
-                with db.transaction() if len(part) > 1 else contextlib.nullcontext():
-                    projection.write(db, rows)
-                    self.tx.check_deferred()
-            except _CONFLICTS:
-                if len(part) == 1:
-                    raise
-                projection.write(db, rows, rewrite=True)
-                self.tx.check_deferred()
+        def write(part: list[Change], *, rewrite: bool = False) -> None:
+            self.replica.projection.write(self.tx.db, prepared.rows(part), rewrite=rewrite)
+            self.tx.check_deferred()
 
-        return self._isolate(changes, attempt)
+        return self._isolate(changes, write, functools.partial(write, rewrite=True))
 
-    def _isolate(self, changes: list[Change], attempt: Callable[[list[Change]], None]) -> list[Change]:
+    def _isolate(self, changes: list[Change], attempt: Attempt, on_conflict: Attempt | None = None) -> list[Change]:
         """Try ever smaller parts, under savepoints, until the changes that fail stand alone. Returns the rest."""
         if self.stream in self.tx.halts:
             self.tx.hold(changes, "halted", HALTED)
             return []
-        if not changes:
+        error = self._try(attempt, changes) if changes else None
+        if on_conflict and len(changes) > 1 and isinstance(error, _CONFLICTS):
+            error = self._try(on_conflict, changes)
+        if error is None:
+            return changes
+        if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_STRUCTURAL):
+            remedy = "Mend the table or the role's rights, and run: tieout setup"
+            self.tx.halt(self.stream, f"{self.replica.spec.target} cannot be written: {summary(error)}. {remedy}")
+        elif len(changes) == 1:
+            self._fail(changes[0], error)
             return []
+        size = _PART if len(changes) > 4 * _PART else -(-len(changes) // 4)
+        parts = (changes[start : start + size] for start in range(0, len(changes), size))
+        return [change for part in parts for change in self._isolate(part, attempt, on_conflict)]
+
+    def _try(self, attempt: Attempt, changes: list[Change]) -> Exception | None:
         try:
-            with self.tx.db.transaction():
+            with self.tx.db.savepoint():
                 attempt(changes)
         except (psycopg.Error, *UNFIT) as error:
             if is_outage(error):
                 raise
-            if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_STRUCTURAL):
-                remedy = "Mend the table or the role's rights, and run: tieout setup"
-                self.tx.halt(self.stream, f"{self.replica.spec.target} cannot be written: {summary(error)}. {remedy}")
-            elif len(changes) == 1:
-                self._fail(changes[0], error)
-                return []
-        else:
-            return changes
-        size = -(-len(changes) // _SPLIT)
-        parts = (changes[start : start + size] for start in range(0, len(changes), size))
-        return [change for part in parts for change in self._isolate(part, attempt)]
+            return error
+        return None
 
     def _fail(self, change: Change, error: Exception) -> None:
         letter = dead_letter(change, error)
@@ -149,11 +179,20 @@ class TableWriter:
         else:
             self.tx.fail(letter)
 
-    def _duplicates(self, offered: list[Change], news: list[Change]) -> int:
-        """How many of the changes that were no news are the very ones that the ledger has."""
-        if len(news) == len(offered) or self.tx.holds or offered[0].event_id is None:
+    def _judge_losers(self, offered: list[Change], news: list[Change]) -> int:
+        """Count the changes that the ledger has already, and halt if any lost only because the log began anew."""
+        if len(news) == len(offered) or offered[0].event_id is None:
             return 0
-        won = set(map(id, news))
-        lost = [change for change in offered if id(change) not in won]
-        versions = self.replica.ledger.versions(self.tx.db, [change.key for change in lost])
-        return sum(change.version == version for change, version in zip(lost, versions, strict=True))
+        settled = {*map(id, news), *(id(hold.message) for hold in self.tx.holds)}
+        lost = [change for change in offered if id(change) not in settled]
+        pairs = list(
+            zip(
+                lost,
+                self.replica.ledger.entries(self.tx.db, [change.key for change in lost], images=False),
+                strict=True,
+            )
+        )
+        if self._from_log and (anew := [change for change, entry in pairs if logs.began_anew(change, entry[0] or 0)]):
+            self.tx.halt(self.stream, BEGAN_ANEW)
+            self.tx.hold(anew, "halted", HALTED)
+        return sum(change.event_id == entry[1] for change, entry in pairs)

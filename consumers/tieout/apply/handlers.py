@@ -1,10 +1,11 @@
 """Runs the user's handlers, once per `event_id` and in each key's order."""
 
+import functools
 import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from psycopg.pq import TransactionStatus
@@ -13,10 +14,15 @@ from tieout.app import App, Handler
 from tieout.apply.changes import HALTED
 from tieout.apply.failures import dead_letter
 from tieout.apply.transaction import Transaction
+from tieout.config import Config
 from tieout.errors import BadMessage, Drift, Outage
 from tieout.messages import Change, RawEvent
+from tieout.registry import shared_registry
 from tieout.retry import is_outage
 from tieout.store import held, inbox
+
+if TYPE_CHECKING:
+    from tieout.decode.avro import AvroPayloads
 
 Line = tuple[str, str]  # stream and key
 Place = tuple[float, int]  # among the held messages, then in the batch
@@ -25,6 +31,7 @@ Place = tuple[float, int]  # among the held messages, then in the batch
 # chunk run a second time, and no more.
 _CHUNK = 50
 _FIRST_BACKOFF = 0.01
+_LOST = "The connection to the target was lost"
 _WAITING = "It waits behind an earlier message of its key"
 _TOO_OLD = "The event is older than the inbox remembers, so it may have been handled. Replay it if it has not"
 
@@ -43,10 +50,11 @@ class _Call(Struct, gc=False):
 
 
 class HandlerRunner:
-    def __init__(self, tx: Transaction, app: App, attempts: int) -> None:
+    def __init__(self, tx: Transaction, app: App, config: Config) -> None:
         self.tx = tx
         self.app = app
-        self.attempts = attempts
+        self.attempts = config.dead_letters.attempts
+        self._registry = config.registry
         self._stopped: dict[Line, Place] = {}  # the place of each line's first held message
         self._unhandled: Counter[tuple[str, str]] = Counter()
 
@@ -108,7 +116,7 @@ class HandlerRunner:
                 return None
             if tx.inbox_horizon and tx.is_first_try and message.at and message.at < tx.inbox_horizon:
                 raise BadMessage(_TOO_OLD)
-            return _Call(message, handler, _argument(handler, message), line, place)
+            return _Call(message, handler, self._argument(handler, message), line, place)
         except Drift as drift:
             tx.halt(line[0], str(drift))
             tx.hold([message], "halted", HALTED, claimed=True)
@@ -132,7 +140,7 @@ class HandlerRunner:
                 continue
             culprit, error = failure
             for call in chunk:  # a handler may have changed the payload that it was given
-                call.argument = _argument(call.handler, call.message)
+                call.argument = self._argument(call.handler, call.message)
             if culprit is None:
                 chunks.extendleft([chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]])
                 continue
@@ -175,7 +183,7 @@ class HandlerRunner:
             tx.db.run("release handlers")
         except (Exception, SystemExit) as error:
             if conn.closed:
-                raise Outage("The connection to the target was lost") from error
+                raise Outage(_LOST) from error
             if is_outage(error) and conn.pgconn.transaction_status != TransactionStatus.IDLE:
                 raise  # outside a transaction our session is read-only, and that is no outage
             culprit = 0 if len(chunk) == 1 else running
@@ -184,16 +192,15 @@ class HandlerRunner:
         return None
 
     def _roll_back(self, culprit: _Call | None, error: BaseException) -> None:
-        try:
-            self.tx.db.run("rollback to handlers; release handlers")
-        except Exception as lost:
-            if is_outage(lost):
-                raise
-            if culprit:
-                self.tx.suspicion.guilty[culprit.message.event_id] = error
-            else:
-                self.tx.suspicion.singly = True
-            raise TransactionEnded from error
+        if self.tx.db.roll_back_to("handlers"):
+            return
+        if self.tx.db.conn.closed:
+            raise Outage(_LOST) from error
+        if culprit:
+            self.tx.suspicion.guilty[culprit.message.event_id] = error
+        else:
+            self.tx.suspicion.singly = True
+        raise TransactionEnded from error
 
     def _park(self, message: Any, error: BaseException, handler: Handler | None, line: Line, place: Place) -> None:
         letter = dead_letter(message, error, handler and handler.name)
@@ -204,9 +211,21 @@ class HandlerRunner:
     def _stop(self, line: Line, place: Place) -> None:
         self._stopped[line] = min(place, self._stopped.get(line, place))
 
+    def _argument(self, handler: Handler, message: RawEvent | Change) -> Any:
+        if isinstance(message, Change):
+            return message
+        if message.payload[:1] != b"\0":  # no JSON starts so, and all Avro in the Confluent wire format does
+            return handler.event(message, message.payload)
+        if self._registry is None:
+            raise Drift('Its payloads are Avro. Add [registry] with url = "...", and restart the consumer.')
+        return handler.event(message, _avro(self._registry.url).to_json(message.payload, handler.avro_schema))
 
-def _argument(handler: Handler, message: RawEvent | Change) -> Any:
-    return handler.event(message) if isinstance(message, RawEvent) else message
+
+@functools.cache
+def _avro(url: str) -> "AvroPayloads":
+    from tieout.decode.avro import AvroPayloads
+
+    return AvroPayloads(shared_registry(url).schema)
 
 
 def _require_transaction(status: int) -> None:

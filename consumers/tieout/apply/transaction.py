@@ -40,6 +40,7 @@ class Transaction:
         self.floors: dict[str, int] = {}
         self.halts: dict[str, str] = {}
         self.new_halts: dict[str, str] = {}
+        self.new_fields: dict[str, list[str]] = {}
         self.inbox_horizon: datetime | None = None
         self.any_held = False
         self.holds: list[Hold] = []

@@ -141,7 +141,8 @@ def edit(
     from tieout.admin import dlq
     from tieout.pg.db import target_of
 
-    with target_of(load(config)) as target:
+    loaded = load(config)
+    with target_of(loaded) as target:
         if file:
             with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as given:
                 content = given.read(_LARGEST_EDIT + 1)
@@ -153,7 +154,7 @@ def edit(
                 raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
         elif value is None:
             value = _in_editor(dlq.letter(target, id).value or "")
-        dlq.edit(target, id, value.strip().encode(errors="replace"), dlq.actor(), dry_run=dry_run)
+        dlq.edit(loaded, target, id, value.strip().encode(errors="replace"), dlq.actor(), dry_run=dry_run)
     say(
         f"Message {id} can take that value."
         if dry_run
@@ -184,7 +185,7 @@ def _preview(config: "Config", selection: "Selection", verb: str, json: bool) ->
     from tieout.pg.db import target_of
 
     with target_of(config) as target:
-        found = dlq.preview(target, selection)
+        found = dlq.preview(config, target, selection)
     if json:
         print_json(found)
         return

@@ -23,6 +23,7 @@ class Part(enum.StrEnum):
 
 
 Skip = Annotated[list[Part] | None, typer.Option(help="A part that someone else looks after. May be repeated.")]
+Wal = Annotated[bool, typer.Option("--wal", help="The second connector, which reads tables from the log.")]
 
 
 @commands.command()
@@ -125,23 +126,27 @@ def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 
 @connector.command("print")
-def connector_print(config: ConfigFile = DEFAULT_CONFIG) -> None:
+def connector_print(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print its configuration, with secrets masked, for PUT /connectors/NAME/config."""
-    from tieout.admin.setup import connector_settings
+    from tieout.admin.streams import streams_of
+    from tieout.admin.wanted import from_source
     from tieout.kafka.connector import masked
     from tieout.pg.db import source_of
 
     loaded = load(config)
     with source_of(loaded) as source:
-        print_json(masked(connector_settings(loaded, source)))
+        streams = streams_of(loaded, source, [(table.settings, table.shape) for table in from_source(loaded, source)])
+        if wal and not loaded.has_wal:
+            raise ConfigError('No table has capture = "wal", so there is no second connector. Leave out --wal.')
+        print_json(masked(streams[wal].settings()))
 
 
 @connector.command("status")
-def connector_status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Show its task's state."""
     from tieout.kafka.connector import connect_of
 
-    connect = connect_of(load(config))
+    connect = connect_of(load(config), wal=wal)
     status = connect.status()
     if json:
         print_json(status)
@@ -153,11 +158,11 @@ def connector_status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) ->
 @connector.command("pause")
 @connector.command("resume")
 @connector.command("restart")
-def connector_steer(context: typer.Context, config: ConfigFile = DEFAULT_CONFIG) -> None:
+def connector_steer(context: typer.Context, wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Do that, and wait for it. While it is paused, the slot holds WAL in the source."""
     from tieout.kafka.connector import connect_of
 
-    connect = connect_of(load(config))
+    connect = connect_of(load(config), wal=wal)
     if connect.settings() is None:
         raise ConfigError(f"There is no connector {connect.name}. Run: tieout setup")
     if context.info_name == "pause":

@@ -1,24 +1,41 @@
-"""Decodes the records of a pipeline's two topics. Any bytes give a message, if only an `Unreadable`."""
+"""Decodes records by their topic. Any bytes give a message, if only an `Unreadable`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import msgspec
 
-from tieout.errors import BadMessage
-from tieout.messages import Change, Message, RawEvent, Record, Unreadable
+from tieout.config import Config
+from tieout.decode import router
+from tieout.errors import BadMessage, Drift
+from tieout.messages import Change, Message, RawEvent, Record, Unreadable, table_stream
+from tieout.registry import shared_registry
+from tieout.tables import Settings, Table
+
+if TYPE_CHECKING:
+    from tieout.decode.debezium.envelopes import EnvelopeDecoder
+
+Decoders = Mapping[str, Callable[[Record], Message]]
 
 _change = msgspec.json.Decoder(Change).decode
 _MALFORMED = (msgspec.DecodeError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+_WAL_MARKER = b'{"schema":{"type":"string"'
 
 
-def decode(records: Sequence[Record]) -> list[Message]:
+def decode(records: Sequence[Record], others: Decoders | None = None) -> list[Message]:
+    """`others` decode the topics that are not in our own format. They raise Outage if the schema registry is away."""
     messages: list[Message] = []
     for record in records:
+        topic = record.topic()
         try:
-            message: Message = _event(record) if record.topic().endswith(".events") else _change(record.value())  # type: ignore[arg-type]
+            if others and topic in others:
+                message = others[topic](record)
+            else:
+                message = _event(record) if topic.endswith(".events") else _change(record.value())  # type: ignore[arg-type]
+            if type(message) is RawEvent and "\0" in message.aggregate + message.key + message.type:
+                raise ValueError("its aggregate, key or type holds a NUL")
         except _MALFORMED as error:
             problem = f"it has no {error} header" if isinstance(error, KeyError) else str(error)
             message = Unreadable(record, BadMessage(f"Not a message that this tieout can read: {problem}"))
@@ -33,20 +50,56 @@ def _event(record: Record) -> RawEvent | Change:
         return _change(record.value() or b"")
     if headers["v"] != b"1" or headers["kind"] != b"event":
         raise ValueError(f"it is a {headers['kind'].decode()!r} of format {headers['v'].decode()}; upgrade tieout")
-    aggregate, key, type = headers["aggregate"].decode(), (record.key() or b"").decode(), headers["type"].decode()
-    if "\0" in aggregate or "\0" in key or "\0" in type:
-        raise ValueError("its aggregate, key or type holds a NUL")
     traceparent = headers.get("traceparent")
     at = msgspec.convert(headers["at"].decode(), datetime)
     if at.tzinfo is None:
         raise ValueError("its time has no zone")
     return RawEvent(
         msgspec.convert(headers["id"].decode(), UUID),
-        aggregate,
-        key,
-        type,
+        headers["aggregate"].decode(),
+        (record.key() or b"").decode(),
+        headers["type"].decode(),
         record.value() or b"null",
         at,
         traceparent and traceparent.decode(),
         record,
     )
+
+
+def decoders(config: Config, tables: Iterable[Table], removed: Iterable[Table] = ()) -> Decoders:
+    """For the topics in Debezium's own formats. They keep state, so each thread needs its own."""
+    found: dict[str, Callable[[Record], Message]] = dict.fromkeys(config.outbox_topics, router.event)
+    found |= {topic: _nothing for table in removed if (topic := config.topic_of(table))}
+    return found | {topic: _changes_of(config, table) for table in tables if (topic := config.topic_of(table))}
+
+
+def _nothing(_: Record) -> Change:
+    """What stands for a record that only moves the offset on."""
+    return Change(1, "marker")
+
+
+def _changes_of(config: Config, table: Table) -> Callable[[Record], Message]:
+    envelopes, ours = envelope_decoder(config, table.name, table.settings, table), table.settings.kind == "wal"
+
+    def read(record: Record) -> Message:
+        if ours and (value := record.value()) and value.startswith(_WAL_MARKER):
+            return _change(router.unwrap(value))
+        try:
+            return envelopes.decode(record) or _nothing(record)
+        except (BadMessage, Drift) as error:
+            return Unreadable(record, error, stream=table_stream(table.name))
+
+    return read
+
+
+def envelope_decoder(config: Config, name: str, settings: Settings, table: Table | None = None) -> "EnvelopeDecoder":
+    from tieout.decode.debezium import envelopes, postgres  # most pipelines have no use for these, or for Avro
+
+    types, copies, key = settings.types, {}, settings.key
+    if table:
+        key = table.key
+        copies = {origin: table.target.column(copy).base for copy, origin in table.mapping.items()}
+        if table.source.origin == "catalog":
+            types = postgres.hinted_types(table.source.columns) | types
+    hints = envelopes.Hints(name, key, types, copies, settings.exclude)
+    return envelopes.EnvelopeDecoder(hints, shared_registry(config.registry.url).schema if config.registry else None)

@@ -46,7 +46,7 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
         for xid, version, table, key in sorted(changes, key=lambda change: change[1]):
             latest[table][key] = (version, xid)
         replicas = registry.read(target)
-        for table in latest.keys() & replicas.keys():
+        for table in latest.keys() & {name for name, r in replicas.items() if r.spec.settings.kind == "trigger"}:
             missing.changes += _lost(target, replicas[table], latest[table])
         if len(missing.changes) > _MOST_MISSING:
             break

@@ -18,7 +18,7 @@ from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.failures import MessageHalt
 from tieout.config import Config
-from tieout.decode.records import decode
+from tieout.decode.records import Decoders, decode
 from tieout.errors import ConfigError, Halt, StandingHalt
 from tieout.jobs import inputs
 from tieout.jobs.release import Releaser
@@ -28,7 +28,8 @@ from tieout.messages import Message, Partition, RawEvent
 from tieout.pg.db import source_of
 from tieout.retry import is_outage, waiting_out_outages
 from tieout.sources import logs
-from tieout.store import progress, state
+from tieout.store import progress, registry, state
+from tieout.store.progress import Step
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import Tracer
 
@@ -36,7 +37,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 10_000
-_BATCH_BYTES = 6_000_000
+_BATCH_BYTES = 12_000_000
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
 
@@ -58,6 +59,8 @@ class Consumer:
         self._writing: Future[None] | None = None
         self._ahead: list[Message] = []
         self._positions: dict[Partition, int] = {}
+        self._replicas: object = None
+        self._decoders: Decoders = {}
         self._handler_limit = 8
         self.announced: object = None  # the connection on which fences can see us
 
@@ -71,6 +74,7 @@ class Consumer:
         self._target_id = starting(state.read, self._applier.db).id
         starting(self._require_one_target)
         self._reader = Reader(self.config, self._target_id)
+        self._follow(starting(self._inputs))
         retrying = waiting_out_outages("The consumer", self._rest, self.stop.is_set)
         try:
             while not (self.stop.is_set() and self._writing is None):
@@ -146,14 +150,42 @@ class Consumer:
 
     def _advance(self) -> None:
         if not self._ahead:
-            self._ahead = decode(self._reader.read(_BATCH_RECORDS, _BATCH_BYTES, 0 if self._writing else 0.1))
+            records = self._reader.read(_BATCH_RECORDS, _BATCH_BYTES, 0 if self._writing else 0.1)
+            self._ahead = decode(records, self._decoders)
         batch, handled = self._take()
         self._finish_writing()
         if self._releaser.due():
-            self._in_writer(self._tend)
-        if batch.messages and self._reader.placed and not self.stop.is_set():
+            if self._follow(self._in_writer(self._tend)):
+                return
+            if not batch.messages and self._reader.placed:
+                batch.steps = self._empty_steps()
+        if batch.steps and self._reader.placed and not self.stop.is_set():
             self._positions |= batch.ends()
             self._writing = self._writer.submit(self._write, batch, handled)
+
+    def _empty_steps(self) -> list[Step]:
+        """Past offsets that hold no record. Without markers, nothing else would take a foreign topic to its end."""
+        reached = self._reader.positions()
+        foreign = [at for at in reached if at[0] in self.config.foreign_topics]
+        return [Step(*at, self._positions[at], reached[at]) for at in foreign if reached[at] > self._positions[at]]
+
+    def _inputs(self) -> list[str] | None:
+        """The topics to read, if set-up has changed the tables since we last asked."""
+        self._applier.refresh()
+        if self._applier.replicas is self._replicas:
+            return None
+        topics, self._replicas = registry.input_topics(self._applier.db, self.config), self._applier.replicas
+        return topics
+
+    def _follow(self, topics: list[str] | None) -> bool:
+        """Returns whether what has been read ahead was decoded for tables that have changed, and must be read again."""
+        if topics is None:
+            return False
+        self._decoders = self._applier.decoders()
+        self._reader.subscribe(topics)
+        if self._decoders:
+            self._reader.placed = False
+        return bool(self._decoders)
 
     def _take(self) -> tuple[Batch, int]:
         """As much of what was read as the handlers can do in good time, and how many messages of it they get."""
@@ -170,6 +202,7 @@ class Consumer:
 
     def _place(self) -> None:
         self._ahead = []
+        self._follow(self._in_writer(self._inputs))
         if not self._reader.assigned:
             self._in_writer(self._announce)
             self._reader.idle(0.02)
@@ -188,13 +221,14 @@ class Consumer:
         if self._reader.generation == generation:
             self._reader.place(self._positions)
 
-    def _tend(self) -> None:
+    def _tend(self) -> list[str] | None:
         """Between batches: release what can be, and notice a halt that another process has recorded."""
         self._announce()
         state.require_running(self._applier.db)
         self._releaser.sweep(_BATCH_SECONDS)
         if not self._reader.assigned:
             self.waiting = False
+        return self._inputs()
 
     def _announce(self) -> None:
         if self.announced is not self._applier.db.conn:

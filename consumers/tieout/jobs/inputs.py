@@ -1,45 +1,50 @@
 """The topics that a pipeline reads, and whether they still are what its progress refers to."""
 
 from tieout.config import Config
-from tieout.errors import ConfigError, Gap
+from tieout.errors import ConfigError, Gap, nearest
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.pg.db import Database
-from tieout.store import progress
+from tieout.store import progress, registry
 
 LOCK = "topics"  # held by whoever changes topics and progress together
 HEAL = "Recover with: tieout heal"
 
 
 def require_topics(config: Config, cluster: Cluster, names: list[str]) -> dict[str, Topic]:
-    topics = cluster.topics(names) if names else {}
+    topics = cluster.topics(names)
     for name in names:
+        if name in config.foreign_topics and name not in topics:
+            raise ConfigError(
+                f"Kafka has no topic {name}.{nearest(name, cluster.names('')) or ' Start its connector first.'}"
+            )
         if name not in topics:
-            where = "" if name in config.own_topics else " Check `subscribe`, or in the publisher's folder:"
+            where = " Check `subscribe`, or in the publisher's folder:" if name in config.subscribed_topics else ""
             raise ConfigError(f"Kafka has no topic {name}.{where} Run: tieout setup")
     return topics
 
 
-def follow(cluster: Cluster, target: Database, topic: Topic) -> None:
-    """Give each partition of the topic that has no progress yet a start, at its oldest message."""
-    starts = {number: offset for (_, number), offset in cluster.starts([topic]).items()}
-    progress.begin(target, topic.name, topic.id, starts)
+def follow(cluster: Cluster, target: Database, topic: Topic, *, from_end: bool = False) -> None:
+    """Give each partition of the topic that has no progress yet a start."""
+    offsets = cluster.ends([topic]) if from_end else cluster.starts([topic])
+    progress.begin(target, topic.name, topic.id, {number: offset for (_, number), offset in offsets.items()})
 
 
 def follow_new(config: Config, cluster: Cluster, target: Database) -> None:
-    """Follow the topics that are new in the configuration."""
+    """Follow new topics from their oldest message. What a new table's own log topic holds, its first load will bring."""
     followed = {row.topic for row in progress.read(target)}
-    for topic in require_topics(
-        config, cluster, [name for name in config.input_topics if name not in followed]
-    ).values():
-        follow(cluster, target, topic)
+    logged = set(registry.marked_topics(target, config)) - set(config.own_topics)
+    new = [name for name in registry.input_topics(target, config) if name not in followed]
+    for topic in require_topics(config, cluster, new).values():
+        follow(cluster, target, topic, from_end=topic.name in logged)
 
 
 def verify(config: Config, cluster: Cluster, target: Database) -> None:
     """Raise Gap if reading on from the target's progress would skip or reorder messages."""
     with target.locked(LOCK):
-        topics = cluster.topics(config.input_topics)
+        names = registry.input_topics(target, config)
+        topics = cluster.topics(names)
         starts = cluster.starts(topics.values())  # before the progress, and the ends after it: all three only rise
-        rows = [row for row in progress.read(target) if row.topic in config.input_topics]
+        rows = [row for row in progress.read(target) if row.topic in names]
     for row in rows:
         if row.topic not in topics:
             raise Gap(f"The topic {row.topic} has been deleted. {HEAL}")

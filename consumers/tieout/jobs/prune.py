@@ -22,12 +22,12 @@ def prune(config: Config, source: Database | None, target: Database | None, stop
     if source:
         drain(lambda: logs.prune_changelog(source, config, duration(keep.changelog)))
         drain(lambda: logs.prune_outbox(source, duration(keep.outbox), archive=keep.archive_outbox))
-    if target and (reached := target.value("select min(fence_at) from @.progress")):
+    if target and (reached := target.value("select min(coalesce(fence_at, reached_at)) from @.progress")):
         # The horizon is in source time: behind the stream, and behind any event that the outbox could send again.
         before = reached - duration(keep.inbox)
         if source and (
             oldest := source.value(
-                "select min(created_at) from (select * from tieout.outbox order by xid limit 1000) o"
+                "select min(created_at) from (select created_at from tieout.events order by xid limit 1000) o"
             )
         ):
             before = min(before, oldest)

@@ -6,7 +6,6 @@ import time
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
-from tieout.decode.records import decode
 from tieout.store import held
 from tieout.telemetry.traces import Tracer
 
@@ -53,7 +52,7 @@ class Releaser:
             if not self._after:
                 held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS)
             if records := held.take_releasable(tx.db, self._after, _ROWS, _BYTES):
-                batch = Batch(decode(records))
+                batch = Batch(self._applier.decode(records))
                 tx.trace = self._tracer.batch(batch.messages)
                 self._applier.write(tx, batch)
                 held.finish_release(tx.db, records)

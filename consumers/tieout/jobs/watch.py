@@ -6,16 +6,19 @@ from collections.abc import Iterator
 import msgspec
 
 from tieout import fence
+from tieout.apply.applier import report_new_columns
+from tieout.config import Config
 from tieout.errors import ConfigError, Drift, Gap
 from tieout.jobs.inputs import HEAL
 from tieout.messages import table_stream
 from tieout.pg import catalog, mapping
+from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.sources import capture
 from tieout.sources.capture import Captured
 from tieout.store import progress, registry, state
 from tieout.store.registry import Replica
-from tieout.tables import Table
+from tieout.tables import Settings, Table
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +37,27 @@ def rewound(source: Database, target: Database, topics: list[str]) -> str | None
     return None
 
 
-def check_source(source: Database, target: Database, topics: list[str]) -> None:
+def check_source(config: Config, source: Database, target: Database) -> None:
     """Raise Gap unless the stream can carry on from where it is."""
-    if reason := rewound(source, target, topics):
+    if reason := rewound(source, target, config.own_topics):
         raise Gap(f"{reason} First check that source.dsn is right. {HEAL}")
-    if (health := capture.health(source)) and health.slot in (None, "lost"):
-        fate = "has been dropped" if health.slot is None else "was invalidated, having held too much WAL"
-        raise Gap(f"The replication slot {fate}, so changes are not being streamed. {HEAL}")
+    logged = registry.marked_topics(target, config) != config.own_topics
+    for slot in (config.slot, config.wal_slot)[: 1 + logged]:
+        if (status := capture.slot_status(source, slot)) in (None, "lost"):
+            fate = "has been dropped" if status is None else "was invalidated, having held too much WAL"
+            raise Gap(f"The replication slot {fate}, so changes are not being streamed. {HEAL}")
 
 
 def unseen_changes(source: Database, target: Database) -> Iterator[str]:
     """What is wrong with the source's tables, or has changed in them since `check_tables` last ran. Writes nothing."""
     known, halted = capture.captured(source), {halt.stream for halt in state.halts(target)}
     for replica in registry.read(target).values():
-        name, triggers = replica.name, capture.triggers_of(replica.name, replica.spec.source, known)
-        if table_stream(name) in halted:
+        name, triggers = replica.name, capture.capture_of(source, replica.spec, known)
+        if table_stream(name) in halted or replica.spec.settings.topic:
             continue
         if not (triggers and triggers.firing):
             yield (
-                f"The triggers on {name} are disabled or gone, so its changes are missed. "
-                "Restore them with: tieout setup"
+                f"The capture of {name} is disabled or gone, so its changes are missed. Restore it with: tieout setup"
             )
         elif triggers.storage != replica.storage and not replica.doubt and not fence.consumers(target):
             yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
@@ -74,7 +78,8 @@ def check_tables(source: Database, target: Database) -> None:
             state.halt(target, stream, str(drift))
             continue
         if table != replica.spec:
-            log_change(replica.spec, table)
+            if added := [name for name in table.unmapped if name not in replica.spec.unmapped]:
+                report_new_columns(table.name, added)
             with target.transaction():
                 registry.lock(target, [table.name], [table.name])
                 if (
@@ -82,29 +87,38 @@ def check_tables(source: Database, target: Database) -> None:
                 ):  # or set-up got in first
                     registry.save(target, table, replica)
                     state.lift(target, stream)
-        triggers = capture.triggers_of(table.name, table.source, known)
-        note_storage(target, replica, triggers.storage if triggers else None)
+        if not table.settings.topic:
+            triggers = capture.capture_of(source, table, known)
+            note_storage(target, replica, triggers.storage if triggers else None)
 
 
 def _replan(source: Database, target: Database, replica: Replica, known: list[Captured]) -> Table:
     old = replica.spec
     relation = capture.locate(source, old.name, known)
-    if old.settings.exclude:  # its triggers send only the columns that set-up named
+    if old.settings.exclude and not old.settings.topic:  # its capture sends only the columns that set-up named
         named = {*old.source.names, *old.settings.exclude}
         columns = tuple(column for column in relation.shape.columns if column.name in named)
         relation.shape = msgspec.structs.replace(relation.shape, columns=columns)
     new = mapping.plan(old.name, old.settings, relation, catalog.require(target, str(old.target)))
+    if old.settings.kind == "wal":
+        for problem in unloggable(old.name, old.settings, relation):
+            raise Drift(problem)
     if (new.source, new.target) == (old.source, old.target):
         return old
-    return mapping.succeed(old, new, capture.next_version(source), accept_types=False)
+    return mapping.succeed(old, new, capture.shaped_now(source, old.settings), accept_types=False)
 
 
-def log_change(old: Table, new: Table) -> None:
-    if added := [name for name in new.unmapped if name not in old.unmapped]:
-        log.warning(
-            "%s has the new column %s. The ledger keeps it; to add it to the replica: tieout setup --adopt %s",
-            *(new.name, ", ".join(added), new.name),
-        )
+def unloggable(name: str, settings: Settings, relation: Relation) -> Iterator[str]:
+    """Why a table cannot be read from the log exactly."""
+    from tieout.decode.debezium.postgres import unsupported
+
+    shape, key = mapping.source_side(name, settings, relation)
+    primary = next((unique.columns for unique in relation.unique_keys if unique.primary), ())
+    if set(key) != set(primary) or not relation.logs_key:
+        yield f'capture = "wal" needs {name} keyed by its primary key, with REPLICA IDENTITY DEFAULT or FULL. Use triggers.'
+    for column in shape.columns:
+        if reason := unsupported(column):
+            yield f'capture = "wal" cannot copy {name}.{column.name} exactly: {reason}. Exclude it, or use triggers.'
 
 
 def note_storage(target: Database, replica: Replica, storage: str | None) -> None:

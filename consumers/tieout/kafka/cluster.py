@@ -17,8 +17,6 @@ from tieout.retry import wait_until
 from tieout.tables import duration
 
 _TIMEOUT = 5
-# Above the connector's own limit, since a record that the broker rejects is overtaken by later ones.
-_LARGEST_MESSAGE = 2_000_000
 _REFUSALS = (
     "AUTHORIZATION_FAILED",
     "POLICY_VIOLATION",
@@ -68,7 +66,9 @@ class Cluster:
 
     def topics(self, names: Iterable[str]) -> dict[str, Topic]:
         """Those of these topics that exist."""
-        found = {}
+        found: dict[str, Topic] = {}
+        if not (names := list(names)):
+            return found
         with self._asking():
             for name, answer in self._admin.describe_topics(
                 TopicCollection(list(names)), request_timeout=_TIMEOUT
@@ -80,18 +80,23 @@ class Cluster:
                     )
         return found
 
+    def names(self, prefix: str) -> list[str]:
+        with self._asking():
+            return [name for name in self._admin.list_topics(timeout=_TIMEOUT).topics if name.startswith(prefix)]
+
     def topic_settings(self, name: str) -> dict[str, str]:
         with self._asking():
             (answer,) = self._admin.describe_configs([ConfigResource("topic", name)], request_timeout=_TIMEOUT).values()
             return {key: entry.value for key, entry in answer.result().items()}
 
-    def create(self, name: str, partitions: int) -> None:
+    def create(self, name: str, partitions: int, largest_message: int = 2_000_000) -> None:
+        """`largest_message` must be above the connector's limit: a record that the broker rejects is overtaken."""
         replicas = min(3, self.brokers())
         options = {
             "min.insync.replicas": "2" if replicas == 3 else "1",
             "unclean.leader.election.enable": "false",
             "cleanup.policy": "delete",
-            "max.message.bytes": str(_LARGEST_MESSAGE),
+            "max.message.bytes": str(largest_message),
             "retention.ms": str(int(duration(self._config.topics.retention).total_seconds() * 1000)),
             "retention.bytes": "-1",
         }

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from tieout.config import Config, is_secret
 from tieout.errors import ConfigError, TieoutError
-from tieout.kafka.connect import Connect
+from tieout.kafka.connect import Connect, Status
+from tieout.tables import Settings, Shape
 
 # The routing and the safety settings are ours. Setting one to the value that it has anyway is allowed.
 _OURS = re.compile(
@@ -24,26 +25,78 @@ _FROM_DSN = {
     "user": "user",
     "password": "password",
     "sslmode": "sslmode",
+    "sslrootcert": "sslrootcert",
 }
 
 
-def connect_of(config: Config, *, patient: bool = True) -> Connect:
+LARGEST_RECORD = {False: 1_000_000, True: 16_000_000}  # by whether it reads tables' own rows, which nothing bounds
+
+
+def connect_of(config: Config, *, patient: bool = True, wal: bool = False) -> Connect:
     if config.connect is None:
         raise ConfigError('This needs Kafka Connect. Add [connect] with url = "http://host:8083".')
-    return Connect(config.connect.url, config.connector, patient=patient)
+    return Connect(config.connect.url, config.connector + ".wal" * wal, patient=patient)
 
 
-def settings(config: Config, login: Mapping[str, str]) -> dict[str, str]:
-    """`login` is how we reach the source, in libpq's words. The connector does the same unless told otherwise."""
-    template = resources.files("tieout_connectors").joinpath("source.json").read_text(encoding="utf-8")
+def connects_of(config: Config, *, patient: bool = True) -> list[Connect]:
+    return [connect_of(config, patient=patient, wal=wal) for wal in (False, True)[: 1 + config.has_wal]]
+
+
+def _template(config: Config, file: str) -> dict[str, str]:
+    text = resources.files("tieout_connectors").joinpath(file).read_text(encoding="utf-8")
     names = {"tieout_capture_erp": config.capture_schema, "tieout_erp": config.slot, '"erp.': f'"{config.name}.'}
-    ours: dict[str, str] = json.loads(re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], template))
+    return dict(json.loads(re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], text)))
+
+
+def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> dict[str, str]:
+    """postgres.json, streaming from our own slot, with the first connector's way of passing markers on."""
+
+    def pattern(*names: str) -> str:
+        return "[.]".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", name) for name in names)
+
+    first, markers = _template(config, "source.json"), pattern(config.capture_schema, "wal_markers")
+    shared = ("slot.", "retriable.", "max.queue.", "offset.", "transforms.markers.", "predicates.isMarker.")
+    ours = {
+        name: value
+        for name, value in _template(config, "postgres.json").items()
+        if not name.startswith(("topic.creation.", "heartbeat."))
+    }
+    columns = [
+        f"{pattern(shape.schema, shape.name)}[.]({'|'.join(map(pattern, shape.names)) if table.exclude else '.*'})"
+        for table, shape in tables
+    ]
+    return (
+        ours
+        | {name: value for name, value in first.items() if name.startswith(shared)}
+        | {
+            "database.initial.statements": f"select {config.capture_schema}.require_slot('__wal')",
+            "topic.prefix": f"{config.name}.wal",
+            "slot.name": config.wal_slot,
+            "publication.name": config.wal_slot,
+            "snapshot.mode": "no_data",
+            "tombstones.on.delete": "false",
+            "table.include.list": ",".join([markers, *(pattern(shape.schema, shape.name) for _, shape in tables)]),
+            "column.include.list": ",".join([f"{markers}[.].*", *columns]),
+            "producer.override.max.request.size": str(LARGEST_RECORD[True]),
+            "transforms": "markers",
+            "predicates": "isMarker",
+            "predicates.isMarker.pattern": f".*[.]{markers}",
+        }
+    )
+
+
+def settings(
+    config: Config, login: Mapping[str, str], wal: Sequence[tuple[Settings, Shape]] | None = None
+) -> dict[str, str]:
+    """`login` is how we reach the source, in libpq's words. The connector does the same unless told otherwise."""
+    ours = _template(config, "source.json") if wal is None else _wal_template(config, wal)
     ours |= {f"database.{name}": login[key] for key, name in _FROM_DSN.items() if key in login}
     for name, value in (config.connect.config if config.connect else {}).items():
         text = str(value).lower() if isinstance(value, bool) else str(value)
         if (_OURS.match(name) and text != ours.get(name)) or (name, text) == ("heartbeat.interval.ms", "0"):
             raise ConfigError(f'"{name}" in [connect.config] could lose or reorder changes. Remove it.')
-        ours[name] = text
+        if wal is None or not name.startswith("heartbeat."):
+            ours[name] = text
     if ours["database.hostname"].startswith(("/", "@")):
         raise ConfigError('Debezium cannot use a Unix socket. Set "database.hostname" in [connect.config].')
     return ours
@@ -56,7 +109,16 @@ def masked(values: Mapping[str, str]) -> dict[str, str]:
 
 def require_alive(config: Config) -> None:
     """Raise if the connector is in a state that no waiting will change."""
-    status = connect_of(config, patient=False).status()
-    if status.state in ("MISSING", "FAILED", "STOPPED", "PAUSED"):
-        said = f" Connect says: {status.error}." if status.error else ""
-        raise TieoutError(f"The connector {config.connector} is {status.state}.{said} Start it with: tieout setup")
+    for connect in connects_of(config, patient=False):
+        if (status := connect.status()).state in ("MISSING", "FAILED", "STOPPED", "PAUSED"):
+            raise TieoutError(trouble(connect, status))
+
+
+def trouble(connect: Connect, status: Status) -> str:
+    said = f" Connect says: {status.error}." if status.error else ""
+    remedy = (
+        "Skip that row and repair it with: tieout heal"
+        if "RecordTooLarge" in said and connect.name.endswith(".wal")
+        else "Start it with: tieout setup"
+    )
+    return f"The connector {connect.name} is {status.state}.{said} {remedy}"

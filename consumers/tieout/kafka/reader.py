@@ -39,7 +39,21 @@ class Reader:
         self.generation = 0  # rises with each rebalance
         self.joined = False
         self.placed = False
-        self._consumer.subscribe(config.input_topics, self._on_assign, self._on_revoke)
+        self._topics: list[str] = []
+        self._before_placing: dict[Partition, int] = {}
+
+    def subscribe(self, topics: list[str]) -> None:
+        if topics != self._topics:
+            self._topics = topics
+            self._consumer.subscribe(topics, self._on_assign, self._on_revoke)
+
+    def positions(self) -> dict[Partition, int]:
+        """Where reading has got to since it was placed. A transaction's marks take offsets, and are no records."""
+        return {at: offset for at, offset in self._positions().items() if offset != self._before_placing.get(at)}
+
+    def _positions(self) -> dict[Partition, int]:
+        found = self._consumer.position([TopicPartition(*at) for at in self.assigned])
+        return {(at.topic, at.partition): at.offset for at in found}
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         at_end = [TopicPartition(at.topic, at.partition, OFFSET_END) for at in partitions]
@@ -59,7 +73,7 @@ class Reader:
         """Resume each assigned partition at its offset, unless a rebalance comes in between."""
         generation, deadline = self.generation, time.monotonic() + _SEEK_SECONDS
         while self.generation == generation:
-            wanted = [TopicPartition(*at, offsets[at]) for at in self.assigned]
+            wanted = [TopicPartition(*at, offsets[at]) for at in self.assigned if at in offsets]
             try:
                 self._consumer.resume(wanted)
                 for partition in wanted:
@@ -69,7 +83,7 @@ class Reader:
                     raise Outage(f"Kafka does not let the consumer resume: {error.args[0].str()}") from None
                 self._consumer.poll(0.02)
             else:
-                self.placed = True
+                self.placed, self._before_placing = True, self._positions()  # a seek does not reset them
                 return
 
     def idle(self, seconds: float) -> None:

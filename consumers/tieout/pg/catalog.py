@@ -1,5 +1,7 @@
 """What a database says about its tables."""
 
+import zlib
+
 import msgspec
 import psycopg
 
@@ -54,6 +56,7 @@ class Relation(msgspec.Struct):
     unique_keys: list[UniqueKey]
     inherited: bool
     hidden_by_policy: bool
+    logs_key: bool = True  # its replica identity holds the primary key
 
 
 def split(name: str) -> tuple[str, str]:
@@ -77,6 +80,8 @@ def find(db: Database, name: str) -> Relation | None:
         found = db.rows(
             """select c.oid, c.relkind = 'r' and exists (select from pg_inherits where inhparent = c.oid),
                       row_security_active(c.oid),
+                      not exists (select from pg_class part where relkind = 'r' and relreplident not in ('d', 'f')
+                                  and part.oid in (select c.oid union select relid from pg_partition_tree(c.oid))),
                       exists (select from pg_constraint where contype = 'f' and c.oid in (conrelid, confrelid))
                from pg_class c join pg_namespace n on n.oid = c.relnamespace
                where n.nspname = $1 and c.relname = $2 and c.relkind in ('r', 'p')""",
@@ -85,11 +90,30 @@ def find(db: Database, name: str) -> Relation | None:
         )
         relation = None
         if found:
-            oid, inherited, hidden, linked = found[0]
+            oid, inherited, hidden, logs_key, linked = found[0]
             shape = Shape(schema, table, tuple(db.structs(Column, _COLUMNS, oid)), linked)
-            relation = Relation(oid, shape, db.structs(UniqueKey, _UNIQUE_KEYS, oid), inherited, hidden)
+            relation = Relation(oid, shape, db.structs(UniqueKey, _UNIQUE_KEYS, oid), inherited, hidden, logs_key)
         raise psycopg.Rollback  # inside a caller's transaction, this is what puts the search path back
     return relation
+
+
+def columns_like(db: Database, types: dict[str, str], key: tuple[str, ...]) -> tuple[Column, ...]:
+    """Columns of these names and types, as `db` would describe them. A type that it lacks becomes text."""
+    with db.transaction():
+        definitions = [
+            f"{quote(name)} {type if db.value('select to_regtype($1)', type) else 'text'}{' not null' * (name in key)}"
+            for name, type in types.items()
+        ]
+        db.run(f"create temp table imagined ({', '.join(definitions)})")
+        columns = db.structs(Column, _COLUMNS, db.value("select 'pg_temp.imagined'::regclass::oid"))
+        raise psycopg.Rollback
+    # A message does not say which column became which, so a column is its name.
+    return tuple(msgspec.structs.replace(column, number=zlib.crc32(column.name.encode())) for column in columns)
+
+
+def imagined(shape: Shape, key: tuple[str, ...]) -> Relation:
+    """A source table that is in no catalog."""
+    return Relation(0, shape, [UniqueKey(key, True, True)] if key else [], False, False)
 
 
 def require(db: Database, name: str) -> Relation:

@@ -51,6 +51,8 @@ from pg_collation c where oid = $1::text::regcollation and not collisdeterminist
 
 def copy_types(source: Database, target: Database, shape: Shape, columns: list[str]) -> None:
     """Give the target the types of these source columns, and any enum labels that it lacks."""
+    if shape.origin != "catalog":
+        return
     with source.transaction():
         source.run("set local search_path = pg_catalog")
         types = source.rows(_TYPES, catalog.qualified(shape), columns)
@@ -90,7 +92,7 @@ def create_table(source: Database, target: Database, name: str, settings: Settin
     shape, key = mapping.source_side(name, settings, relation)
     wanted = mapping.wanted(settings, shape)
     copy_types(source, target, shape, [origin for origin in wanted.values() if origin in shape.names])
-    columns = [f"{quote(column)} {_type_of(source, target, shape, origin)}" for column, origin in wanted.items()]
+    columns = [f"{quote(column)} {_type_of(target, shape, origin)}" for column, origin in wanted.items()]
     if settings.mark_deleted:
         columns.append(f"{quote(settings.mark_deleted)} timestamptz")
     renamed = {origin: column for column, origin in wanted.items()}
@@ -103,12 +105,12 @@ def create_table(source: Database, target: Database, name: str, settings: Settin
 def add_columns(source: Database, target: Database, shape: Shape, replica: Shape, columns: list[str]) -> None:
     copy_types(source, target, shape, columns)
     for name in columns:
-        definition = f"{quote(name)} {_type_of(source, target, shape, name)}"
+        definition = f"{quote(name)} {_type_of(target, shape, name)}"
         target.run(f"alter table {catalog.qualified(replica)} add column if not exists {definition}")
 
 
-def _type_of(source: Database, target: Database, shape: Shape, origin: str) -> str:
+def _type_of(target: Database, shape: Shape, origin: str) -> str:
     if origin in shape.names:
         return shape.column(origin).type + collate(target, shape.column(origin))
-    probe = f"select pg_typeof((select ({origin}\n) from {catalog.qualified(shape)} limit 0))::text"
-    return str(source.value(probe))
+    row = ", ".join(f"null::{column.portable} as {quote(column.name)}" for column in shape.columns)
+    return str(target.value(f"select pg_typeof(({origin}\n))::text from (select {row}) as {quote(shape.name)}"))

@@ -138,6 +138,24 @@ class Database:
             self._depth -= 1
 
     @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """For attempts that often fail: psycopg answers a rollback that it sees by dropping its prepared statements."""
+        self.run("savepoint attempt")
+        try:
+            yield
+        except Exception:
+            self.roll_back_to("attempt")
+            raise
+        self.run("release attempt")
+
+    def roll_back_to(self, savepoint: str) -> bool:
+        """Whether it could be done. If not, the transaction or the connection is gone, and the next statement says so."""
+        with contextlib.suppress(psycopg.OperationalError):
+            result = self.conn.pgconn.exec_(f"rollback to {savepoint}; release {savepoint}".encode())
+            return result.status == psycopg.pq.ExecStatus.COMMAND_OK
+        return False
+
+    @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
         """A transaction in which every statement sees the same data."""
         with self.transaction():

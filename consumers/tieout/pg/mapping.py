@@ -12,7 +12,8 @@ from tieout.tables import Settings, Shape, Table
 def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape, tuple[str, ...]]:
     """The columns that may leave the source, and the key."""
     _require_columns(name, "key", settings.key, source.shape.names)
-    _require_columns(name, "exclude", settings.exclude, source.shape.names)
+    if source.shape.origin == "catalog":
+        _require_columns(name, "exclude", settings.exclude, source.shape.names)
     if source.inherited:
         raise ConfigError(
             f"Other tables inherit from {name}, and its triggers would miss their rows. List them instead."
@@ -126,8 +127,10 @@ def lookback_column(table: Table) -> str | None:
 def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Table:
     """Carry what `old` knew into `new`. Raises Drift if a column of the replica would go stale or lose precision.
 
-    `version` is the newest version that the source has handed out.
+    `version` is what `Table.shaped_at` would be now.
     """
+    if old.source.origin == "replica":  # that was only a guess at the source's columns
+        return msgspec.structs.replace(new, shaped_at=version)
     now = {column.number: column for column in new.source.columns}
     renamed = {
         column.name: now[column.number].name

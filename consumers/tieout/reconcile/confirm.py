@@ -43,9 +43,10 @@ class Confirmer:
         self.overtaken = 0  # keys that the stream rewrote meanwhile, from a newer image of the whole row
         self.obstacle: str | None = None
         self._stalled = False
+        self.fenced = config.kafka is not None and not replica.spec.settings.topic
 
     def diverged(self, comparison: Comparison) -> Iterator[list[Diverged]]:
-        if self.config.captures:
+        if self.fenced:
             # A change that was on its way may be older than a column, and lack it. One from a later round cannot be.
             for _ in range(2):
                 self.overtaken = 0
@@ -77,10 +78,13 @@ class Confirmer:
             if not found:
                 return []
             keys = [one.candidate.key for one in found]
-            logged, truncated = logs.newest_versions(source, name, audited, keys)
+            has_changelog = self.replica.spec.settings.kind == "trigger"
+            logged, truncated = (
+                logs.newest_versions(source, name, audited, keys) if has_changelog else ([-1] * len(keys), -1)
+            )
         # With nothing on its way to a key, there is nothing to wait for, and no consumer need be running.
         on_its_way = [
-            self.replica.ledger.loose or max(version, truncated) > one.stamp
+            not has_changelog or self.replica.ledger.loose or max(version, truncated) > one.stamp
             for one, version in zip(found, logged, strict=True)
         ]
         caught_up = not any(on_its_way) or self._pass_fence()
@@ -107,7 +111,10 @@ class Confirmer:
         if self._stalled:
             return False
         try:
-            fence.wait(self.config, self.target.db, fence.request(self.source.db), self.stop)
+            if topic := self.replica.spec.settings.topic:
+                fence.wait(self.config, self.target.db, None, self.stop, ends=fence.foreign_ends(self.config, [topic]))
+            else:
+                fence.wait(self.config, self.target.db, fence.request(self.source.db), self.stop)
         except fence.NotPassed as error:
             if self.stop.is_set():
                 raise Stopped("The reconciliation was stopped.") from None
@@ -121,6 +128,10 @@ class Confirmer:
             if self.stop.wait(settle):
                 raise Stopped("The reconciliation was stopped.")
             self.unconfirmed = 0
+            if self.replica.spec.settings.topic and not self._pass_fence():  # what is in Kafka by now must be applied
+                self.unconfirmed = comparison.candidates
+                return
+            floor = registry.require(self.target.db, self.replica.name).floor
             for page in comparison.pages():
                 keys = [candidate.key for candidate in page]
                 copies = self._look_at_target(keys)
@@ -128,7 +139,7 @@ class Confirmer:
                 for was, seen, (copy, version) in zip(page, self.source.look(keys), copies, strict=True):
                     now = was._replace(source=seen, target=copy)
                     if _differ(seen, copy) and now == was:
-                        still.append(Diverged(now, version, version or 0))
+                        still.append(Diverged(now, version, max(version or 0, floor)))
                     elif _differ(seen, copy):
                         moving.append(now)
                 comparison.look_again(moving)

@@ -87,7 +87,7 @@ class Repairer:
                     (run, table_name, key, kind, version, row_before, version_before, event_id_before, image_before)
                 select ${width + 1}, ${width + 2}, key, kind, stamp, {before}, l.version, l.event_id, l.image
                 from (select array[{key}] as key, unnest(${width + 3}::text[]) as kind,
-                             unnest(${width + 4}::bigint[]) as stamp) as r
+                             unnest(${width + 4}::numeric[]) as stamp) as r
                 left join lateral ({entry_of(self._replica)}) as l on true
                 returning id""",
             *ledger.key_arrays([change.key for _, change in pairs]),

@@ -87,7 +87,7 @@ class Reconciler:
         for halt in state.halts(self.target):
             if halt.stream == table_stream(replica.name) or halt.needs_heal:
                 return f"The {halt.stream} is halted. {halt.cause}"
-        if self.config.captures and not replica.loaded:
+        if self.config.kafka and not replica.loaded:
             return "It is not loaded yet. `tieout run` loads it."
         return None
 
@@ -145,7 +145,7 @@ class Reconciler:
             verdict.notes.append(f"{confirmer.unconfirmed:,} keys could not be confirmed. {confirmer.obstacle}")
         unsure = bool(confirmer.unconfirmed)
         # The stream's rewriting a key mends it only if that change went in, and only the stream can be trusted to.
-        if (confirmer.overtaken or repairer.overtaken) and (not self.config.captures or self._has_held(table.name)):
+        if (confirmer.overtaken or repairer.overtaken) and (not self.config.kafka or self._has_held(table.name)):
             verdict.notes.append("Some keys changed while they were being checked. Run it again.")
             unsure = True
         _conclude(verdict, verdict.diverged - repairer.repaired - repairer.overtaken, unsure)

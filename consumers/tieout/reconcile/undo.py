@@ -65,7 +65,7 @@ def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
 
 def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[int]:
     rows = tx.db.rows(
-        f"""select id, key, row_before::text, version_before, event_id_before, image_before
+        f"""select id, key, row_before::text, to_json(version_before), event_id_before, image_before
             from @.repairs r, lateral ({entry_of(replica)}) as l
             where run = $1 and table_name = $2 and id > $3 and not undone
               and (l.version, l.event_id) = (r.version, '{REPAIRED}') and row_after is not distinct

@@ -118,12 +118,13 @@ class Jobs:
     def watch(self, source: Database, target: Database) -> None:
         if any(halt.needs_heal for halt in state.halts(target)):
             return
-        if self.config.captures:
-            with source.locked("setup", wait=False, shared=True) as quiet:  # set-up and heal pass through odd states
-                if quiet:
-                    watch.check_source(source, target, self.config.own_topics)
+        with target.locked("setup", wait=False, shared=True) as quiet:  # set-up and heal pass through odd states
+            if quiet:
+                inputs.verify(self.config, self._cluster, target)
+                if self.config.captures:
+                    watch.check_source(self.config, source, target)
+                if self.config.source:
                     watch.check_tables(source, target)
-        inputs.verify(self.config, self._cluster, target)
 
     def account(self, source: Database, target: Database) -> None:
         config = self.config
@@ -184,7 +185,7 @@ class Jobs:
                 and (last is None or last.at < replica.doubted_at or last.verdict != "unverified")
             )
             wanted = (replica.doubt and (fresh_doubt or rested)) or (last and last.verdict == "unverified" and rested)
-            if wanted and (replica.loaded or not self.config.captures) and f"table {name}" not in halted:
+            if wanted and (replica.loaded or not self.config.kafka) and f"table {name}" not in halted:
                 names.append(name)
         if names:
             self._reconcile(names)

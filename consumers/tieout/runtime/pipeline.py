@@ -24,6 +24,7 @@ from tieout.runtime.handlers import load_app
 from tieout.runtime.jobs import Jobs
 from tieout.sources import logs
 from tieout.store import registry, state
+from tieout.tables import duration
 from tieout.telemetry import metrics, traces
 
 log = logging.getLogger(__name__)
@@ -125,8 +126,8 @@ class Pipeline:
         if config.kafka is None:
             reconcile.register(config, source, target)
             return
-        if not config.captures:  # a subscriber has nothing else to set up
-            inputs.require_topics(config, Cluster(config), config.input_topics)
+        if not (config.captures or config.tables):  # a subscriber has nothing else to set up
+            inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
             state.migrate(target)
         state.read(target)
         replicas.adopt_declarations(config, target)
@@ -157,10 +158,14 @@ class Pipeline:
                 with target.locked("load"):
                     self.jobs.load(source, target)
             seen, number = logs.snapshot(source), fence.request(source)
-        fence.wait(config, target, number, self.stop, subscriptions=True, expect_consumer=True)
+        if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
+            self.stop.wait(duration(config.reconcile.settle).total_seconds())
+        ends = fence.foreign_ends(config, config.foreign_topics)
+        fence.wait(config, target, number, self.stop, subscriptions=True, ends=ends, expect_consumer=True)
         self.consumer.release_all()
         if seen:
             with target.locked("account"):
                 self.jobs.audit(source, target, seen)
+        if config.source:
             self.jobs.watch(source, target)
             self.jobs.settle_doubts(target, 0)

@@ -1,5 +1,6 @@
 """Installs, inspects and removes what outbox_sql/ puts in the source."""
 
+import time
 from datetime import datetime
 
 import msgspec
@@ -8,10 +9,11 @@ import psycopg
 from tieout.config import Config
 from tieout.errors import TieoutError
 from tieout.pg import catalog, scripts
+from tieout.pg.arrays import array, arrays
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database, literal, quote
 from tieout.retry import on_lock_timeout, wait_until
-from tieout.tables import Settings, Shape
+from tieout.tables import Settings, Shape, Table
 
 FORMAT = 1
 _LOCK_PATIENCE = 60
@@ -36,7 +38,9 @@ class Health(msgspec.Struct):
 
 
 def script(config: Config, file: str, **variables: str) -> str:
-    return scripts.render("tieout_outbox_sql", file, schema=config.capture_schema, slot=config.slot, **variables)
+    return scripts.render(
+        "tieout_outbox_sql", file, schema=config.capture_schema, slot=config.slot, wal_slot=config.wal_slot, **variables
+    )
 
 
 def run_ddl(db: Database, statements: str) -> None:
@@ -68,9 +72,23 @@ def install_script(config: Config, *, outbox: bool = True) -> str:
     return (script(config, "outbox.sql") if outbox else "") + script(config, "changelog.sql")
 
 
-def create_slot(db: Database, config: Config) -> None:
-    for statement in script(config, "slot.sql").split(";\n")[:-1]:  # a slot cannot share a transaction with a write
+def slot_script(config: Config, *, wal: bool) -> str:
+    """The second connector's slot is no pipeline, and is not owed the outbox's events."""
+    if not wal:
+        return script(config, "slot.sql")
+    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(";\n")[0] + ";\n"
+
+
+def run_each(db: Database, statements: str) -> None:
+    for statement in statements.split(";\n")[:-1]:  # a slot cannot share a transaction with a write
         db.conn.execute(statement.encode())
+
+
+def slot_status(db: Database, slot: str) -> str | None:
+    ours = "slot_name = $1 and database = current_database()"
+    return next(
+        iter(db.column(f"select coalesce(wal_status, 'lost') from pg_replication_slots where {ours}", slot)), None
+    )
 
 
 def drop_slot(db: Database, slot: str) -> None:
@@ -97,10 +115,41 @@ def release_call(config: Config, source: str) -> str:
     return f"call {quote(config.capture_schema)}.release_table({literal(quote(*catalog.split(source)))});\n"
 
 
-def topics_call(config: Config, partitions: dict[str, int]) -> str:
-    rows = ", ".join(f"({literal(topic)}, {count})" for topic, count in partitions.items())
-    table = quote(config.capture_schema, "topics")
-    return f"insert into {table} values {rows} on conflict (topic) do update set partitions = excluded.partitions;\n"
+def publish_call(config: Config, shapes: list[Shape]) -> str:
+    tables = ", ".join(literal(catalog.qualified(shape)) for shape in shapes)
+    return f"call {quote(config.capture_schema)}.publish_tables(array[{tables}]::regclass[]);\n"
+
+
+def set_topics(db: Database, partitions: dict[str, int], *, wal: bool) -> None:
+    """Tell one connector's fences where to go."""
+    db.run("delete from @.topics where wal = $1 and topic <> all ($2::text[])", wal, array(list(partitions)))
+    db.run(
+        """insert into @.topics select unnest($1::text[]), unnest($2::int[]), $3
+           on conflict (topic) do update set partitions = excluded.partitions""",
+        *arrays(list(partitions.items()), 2),
+        wal,
+    )
+
+
+def published(db: Database, shape: Shape) -> Captured | None:
+    """What `captured` is to a table with triggers, for one that is read from the log."""
+    storage = db.value(
+        """select md5(concat(r.oid, (select string_agg(concat(oid, ':', relfilenode), ',' order by oid) from pg_class
+                                     where oid in (select prrelid union select relid from pg_partition_tree(prrelid)))))
+           from @.pipeline join pg_publication p on pubname = slot || '__wal' join pg_publication_rel r on prpubid = p.oid
+           where prrelid = to_regclass($1)""",
+        catalog.qualified(shape),
+    )
+    return Captured("", str(shape), True, storage) if storage else None
+
+
+def capture_of(db: Database, table: Table, known: list[Captured]) -> Captured | None:
+    return published(db, table.source) if table.settings.kind == "wal" else triggers_of(table.name, table.source, known)
+
+
+def shaped_now(db: Database | None, settings: Settings) -> int:
+    """What `Table.shaped_at` is for columns as they are now."""
+    return next_version(db) if db and settings.kind == "trigger" else time.time_ns() // 1_000_000
 
 
 def captured(db: Database) -> list[Captured]:
@@ -137,7 +186,8 @@ def health(db: Database) -> Health | None:
                   id::text as installation, (select last_value from @.versions) as version,
                   (select last_value from @.fences) as fence, clock_timestamp() as now, wal_status as slot,
                   coalesce(active, false) as streaming,
-                  coalesce(pg_current_wal_lsn() - restart_lsn, 0)::bigint as wal_bytes
+                  (select coalesce(pg_current_wal_lsn() - min(restart_lsn), 0)::bigint from pg_replication_slots
+                   where slot_name in (slot, slot || '__wal')) as wal_bytes
            from @.pipeline left join pg_replication_slots on slot_name = slot and database = current_database()""",
     )[0]
 
@@ -156,4 +206,4 @@ def login(db: Database) -> dict[str, str]:
         "user": info.user,
         "password": info.password,
     }
-    return found | {key: value for key, value in info.get_parameters().items() if key == "sslmode"}
+    return found | {key: value for key, value in info.get_parameters().items() if key in ("sslmode", "sslrootcert")}

@@ -48,7 +48,7 @@ def _pages(db: Database, select: str, since: int, *parameters: Any) -> Iterator[
 def events(db: Database, config: Config, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, UUID]]]:
     """xid, seq and id of the events that are owed to this pipeline."""
     born = db.value("select born::text from tieout.pipelines where name = $1", config.slot)
-    select = """select xid, seq, id from tieout.outbox
+    select = """select xid, seq, id from tieout.events
                 where (xid, seq) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)
                   and pg_visible_in_snapshot(xid::text::xid8, $4::text::pg_snapshot) is not true"""
     return _pages(db, select, since, seen.text, born)
@@ -98,14 +98,14 @@ def event_records(db: Database, config: Config, ids: Sequence[UUID]) -> list[Sto
         """select aggregateid, payload, json_build_object(
                'id', id, 'v', format::text, 'kind', kind, 'aggregate', aggregatetype, 'type', type, 'seq', seq::text,
                'at', created_at, 'traceparent', traceparent)
-           from tieout.outbox where id = any ($1::uuid[]) order by seq""",
+           from tieout.events where id = any ($1::uuid[]) order by seq""",
         array(ids),
     )
     return [
         StoredRecord(
             config.events_topic,
             key.encode(),
-            None if payload is None else payload.encode(),
+            payload,
             [(name, value and value.encode()) for name, value in headers.items()],
         )
         for key, payload, headers in rows
@@ -135,10 +135,13 @@ def prune_changelog(db: Database, config: Config, age: timedelta) -> int:
 
 
 def prune_outbox(db: Database, age: timedelta, *, archive: bool) -> int:
-    delete = _oldest("tieout.outbox", "seq", "select min(accounted) from tieout.pipelines")
-    if archive:
-        delete = f"with gone as ({delete} returning *) insert into tieout.outbox_archive select * from gone"
-    return db.run(delete, age).rowcount
+    pruned = 0
+    for table in ("tieout.outbox", "tieout.binary_outbox"):
+        delete = _oldest(table, "seq", "select min(accounted) from tieout.pipelines")
+        if archive:
+            delete = f"with gone as ({delete} returning *) insert into tieout.outbox_archive select * from gone"
+        pruned += db.run(delete, age).rowcount
+    return pruned
 
 
 def hottest_keys(db: Database, limit: int = 3) -> list[tuple[str, float]]:

@@ -13,7 +13,7 @@ from tieout.pg.db import Database
 from tieout.store import inbox
 from tieout.store.state import storable
 
-# blocked: a change that needs a unique value which another row of the replica has yet to give up.
+# blocked: a change that needs a unique value which another row has yet to give up, or the rest of its own row.
 HeldState = Literal["dead", "waiting", "halted", "blocked"]
 RAW_COLUMNS = 'topic, partition, "offset", raw_key, raw_value, raw_headers'
 
@@ -92,15 +92,16 @@ def add(db: Database, holds: Sequence[Hold]) -> None:
                     copy.write_row(row)
 
 
-def first_held(db: Database, lines: Iterable[tuple[str, str]]) -> dict[tuple[str, str], int]:
+def first_held(db: Database, lines: Iterable[tuple[str, str]], *, ordered: bool = True) -> dict[tuple[str, str], int]:
     """For each stream and key that has messages in line, the id of the first."""
     lines = list(lines)
     found = db.rows(
         """select place, id from unnest($1::text[], $2::text[]) with ordinality as line (stream, key, place),
            lateral (select id from @.held h where (h.key, h.stream) = (line.key, line.stream)
-                    and state <> 'releasing' and ordered order by id limit 1) as first""",
+                    and state <> 'releasing' and (ordered or not $3) order by id limit 1) as first""",
         array([stream for stream, _ in lines]),
         array([key if len(key) <= 300 else line_key(key) for _, key in lines]),
+        ordered,
     )
     return {lines[place - 1]: first for place, first in found}
 
@@ -142,7 +143,8 @@ def give_up_on_blocked(db: Database, seconds: float) -> None:
     """A change that is still blocked when the stream has got this far past it conflicts for good."""
     db.run(
         """update @.held set state = 'dead' where state = 'blocked'
-           and held_at < (select min(fence_at) from @.progress) - make_interval(secs => $1)""",
+           and not exists (select from @.tables where not loaded and not removed)
+           and held_at < (select min(coalesce(fence_at, reached_at)) from @.progress) - make_interval(secs => $1)""",
         seconds,
     )
 
@@ -160,7 +162,7 @@ def covered(db: Database, stream: str, keys: Sequence[Sequence[str]]) -> list[in
     """For each key, the highest version that is held or that a person has discarded, or -1."""
     names = [line_key(key_text(key)) for key in keys]
     found = db.rows(
-        """select key, max(version) from (
+        """select key, to_json(max(version)) from (
                select stream, key, version from @.held where key = any ($2::text[])
                union all
                select stream, key, version from @.held_trail where key = any ($2::text[]) and action = 'discard'

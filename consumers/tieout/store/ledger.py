@@ -18,7 +18,8 @@ _EXACT_TYPES = {"bigint", "uuid", "date", "text", "character varying", "boolean"
 class Guard(Enum):
     """When an incoming change `s` replaces the ledger's `l`."""
 
-    NEWER = f"s.version > l.version or s.version = l.version and l.event_id not in (s.event_id, '{REPAIRED}')"
+    NEWER = f"""s.version > l.version and (s.event_id = l.event_id) is not true
+                or s.version = l.version and l.event_id not in (s.event_id, '{REPAIRED}')"""
     # A held change may be in the ledger already, with only its projection still to do.
     RELEASED = f"s.version > l.version or s.version = l.version and l.event_id is distinct from '{REPAIRED}'"
     ALWAYS = "true"  # for a caller that has compared under the table's exclusive lock
@@ -27,9 +28,10 @@ class Guard(Enum):
 class Ledger:
     """Writers of one key never race: a key lives in one partition, and any other writer locks the whole table."""
 
-    def __init__(self, table_id: int, key_types: Sequence[str]) -> None:
+    def __init__(self, table_id: int, key_types: Sequence[str], kind: str) -> None:
         self.name = f"@.ledger_{table_id}"
         self.key_types = key_types
+        self.version_type = "bigint" if kind == "trigger" else "numeric"  # a log's is wider than 64 bits
         self.keys = [f"k{number}" for number in range(1, len(key_types) + 1)]
         # 1.0 and 1.00 are one key, but two texts, and so two partitions.
         self.loose = any(type not in _EXACT_TYPES and not type.startswith("timestamp") for type in key_types)
@@ -40,13 +42,19 @@ class Ledger:
     def create(self, db: Database) -> None:
         keys = ", ".join(f"{key} {type}" for key, type in zip(self.keys, self.key_types, strict=True))
         db.run(
-            f"""create table {self.name} ({keys}, version bigint not null, event_id uuid, image text,
+            f"""create table {self.name} ({keys}, version {self.version_type} not null, event_id uuid, image text,
                                           primary key ({", ".join(self.keys)})) with (fillfactor = 85)"""
         )
 
     def retype(self, db: Database) -> None:
         for key, type in zip(self.keys, self.key_types, strict=True):
             db.run(f"alter table {self.name} alter {key} type {type} using {key}::text::{type}")
+
+    def restart(self, db: Database, version: int) -> None:
+        """Begin a new epoch, in which any change is newer than every entry."""
+        db.run(
+            f"alter table {self.name} alter version type {self.version_type} using {version}, alter event_id type uuid using null"
+        )
 
     def drop(self, db: Database) -> None:
         db.run(f"drop table if exists {self.name}")
@@ -66,7 +74,7 @@ class Ledger:
     def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
         """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
         keys, width = ", ".join(self.keys), len(self.keys)
-        stamps = f"{self.key_rows}, unnest(${width + 1}::bigint[]) as version, unnest(${width + 2}::uuid[]) as event_id"
+        stamps = f"{self.key_rows}, unnest(${width + 1}::{self.version_type}[]) as version, unnest(${width + 2}::uuid[]) as event_id"
         incoming = f"select {stamps}, string_to_table(${width + 3}::text, chr(30), 'null') as image"
         if self.loose:
             incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"
@@ -81,7 +89,7 @@ class Ledger:
             return changes if written else []
         places = db.value(
             f"""select json_agg(place)
-                from (select {stamps}, generate_series(0, cardinality(${width + 1}::bigint[]) - 1) as place) as s
+                from (select {stamps}, generate_series(0, cardinality(${width + 2}::uuid[]) - 1) as place) as s
                 join {self.name} l on {self.same_key}
                 where l.version = s.version and l.event_id is not distinct from s.event_id and age(l.xmin) <= 0""",
             *parameters[:-1],
@@ -98,10 +106,10 @@ class Ledger:
         )
 
     def versions(self, db: Database, keys: Sequence[Sequence[str]]) -> list[int | None]:
-        return db.column(self._lookup("l.version"), *self.key_arrays(keys))
+        return list(db.value(f"select array_to_json(array({self._lookup('l.version')}))", *self.key_arrays(keys)))
 
     def entries(self, db: Database, keys: Sequence[Sequence[str]], *, images: bool = True) -> list[Entry]:
-        columns = f"l.version, l.event_id, {'l.image' if images else 'null'}"
+        columns = f"to_json(l.version), l.event_id, {'l.image' if images else 'null'}"
         return db.rows(self._lookup(columns), *self.key_arrays(keys))
 
     def remove(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
@@ -114,7 +122,7 @@ class Ledger:
         keys = ", ".join(self.keys)
         bounds = ", ".join(f"${number}::text::{type}" for number, type in enumerate(self.key_types, 1))
         found = db.rows(
-            f"""select {self.key_literals}, version, event_id, image
+            f"""select {self.key_literals}, to_json(version), event_id, image
                 from (select *, sum(octet_length(image)) over (order by {keys} rows between unbounded preceding
                   and 1 preceding)
                                 as earlier

@@ -69,6 +69,13 @@ class Projection:
             )
         db.run(f"delete from {self._ledger.name} where version < $1", version)
 
+    def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
+        """For each key, whether the replica has no such row."""
+        wanted = self._key_select([f"_{number}" for number in range(len(self.table.key))])
+        absent = f"not exists (select from {self._target} t where {self._same_key})"
+        statement = f"select {absent} from (select {wanted} from ({_literals(len(self.table.key))}) as literals) as s"
+        return db.column(statement, *self._ledger.key_arrays(keys))
+
     def check(self, db: Database) -> None:
         """Have PostgreSQL check every statement, on no rows."""
         columns = tuple(self.table.mapping)

@@ -6,13 +6,14 @@ from datetime import datetime
 
 import msgspec
 
+from tieout.config import Config
 from tieout.errors import ConfigError, nearest
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
 from tieout.store.ledger import Ledger
 from tieout.store.projection import Projection
-from tieout.tables import INTEGERS, Table
+from tieout.tables import INTEGERS, Shape, Table
 
 
 class Replica(msgspec.Struct, dict=True):
@@ -30,11 +31,12 @@ class Replica(msgspec.Struct, dict=True):
     storage: str | None
     doubt: str | None
     doubted_at: datetime | None
+    unknown: list[str]
     removed: bool
 
     @functools.cached_property
     def ledger(self) -> Ledger:
-        return Ledger(self.id, self.key_types)
+        return Ledger(self.id, self.key_types, self.spec.settings.kind)
 
     @functools.cached_property
     def projection(self) -> Projection:
@@ -42,8 +44,20 @@ class Replica(msgspec.Struct, dict=True):
 
 
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
-    replicas = db.structs(Replica, "select * from @.tables where $1 or not removed order by name", removed)
-    return {replica.name: replica for replica in replicas}
+    rows = db.column("select to_json(t) from @.tables t where $1 or not removed order by name", removed)
+    return {replica.name: replica for replica in msgspec.convert(rows, list[Replica])}
+
+
+def marked_topics(db: Database, config: Config) -> list[str]:
+    """The topics that our own connectors write, and that our fences therefore reach."""
+    logged = db.column(
+        "select spec -> 'source' from @.tables where not removed and spec #>> '{settings,capture}' = 'wal'"
+    )
+    return [*config.own_topics, *(config.wal_topic(shape) for shape in msgspec.convert(logged, list[Shape]))]
+
+
+def input_topics(db: Database, config: Config) -> list[str]:
+    return [*marked_topics(db, config), *config.subscribed_topics, *config.foreign_topics]
 
 
 def require(db: Database, name: str) -> Replica:
@@ -80,24 +94,19 @@ def _key_types(db: Database, table: Table) -> list[str]:
 
 def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None:
     """Add a table, or change it, in the caller's transaction."""
-    spec, key_types = msgspec.json.encode(table).decode(), _key_types(db, table)
+    spec, key_types, kind = msgspec.json.encode(table).decode(), _key_types(db, table), table.settings.kind
     lock(db, [table.name], [table.name])
     if old and not old.removed:
         db.run(
-            "update @.tables set spec = $2, key_types = $3, revision = revision + 1 where id = $1",
+            "update @.tables set spec = $2, key_types = $3, unknown = '{}', revision = revision + 1 where id = $1",
             old.id,
             spec,
             key_types,
         )
-        before = old.spec
-        if (before.source.columns, before.mapping, before.settings.where) != (
-            table.source.columns,
-            table.mapping,
-            table.settings.where,
-        ):
+        if (old.spec.source.columns, old.spec.recipe) != (table.source.columns, table.recipe):
             doubt(db, table.name, "its columns or their mapping changed")
         if key_types != old.key_types:
-            Ledger(old.id, key_types).retype(db)
+            Ledger(old.id, key_types, kind).retype(db)
         return
     db.run("delete from @.tables where name = $1", table.name)
     table_id = db.value(
@@ -109,7 +118,7 @@ def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None
         born,
         old.revision + 1 if old else 1,
     )
-    Ledger(table_id, key_types).create(db)
+    Ledger(table_id, key_types, kind).create(db)
 
 
 def remove(db: Database, replica: Replica) -> None:
@@ -120,5 +129,30 @@ def remove(db: Database, replica: Replica) -> None:
 
 
 def doubt(db: Database, name: str, reason: str) -> None:
-    """Make a table unverified until a full reconciliation that starts after this."""
-    db.run("update @.tables set doubt = $2, doubted_at = clock_timestamp() where name = $1", name, reason)
+    """Make a table unverified until a full reconciliation that starts after this. With no source, none ever could."""
+    db.run(
+        """update @.tables set doubt = $2, doubted_at = clock_timestamp()
+           where name = $1 and spec #>> '{source,origin}' = 'catalog'""",
+        name,
+        reason,
+    )
+
+
+def restart(db: Database, name: str, version: int, reason: str) -> None:
+    """Begin a new epoch, in the caller's transaction: the table's versions so far cannot be compared with those to come."""
+    lock(db, [name], [name])
+    require(db, name).ledger.restart(db, version)
+    db.run(
+        "update @.tables set born = $2::bigint, floor = $2::bigint, revision = revision + 1 where name = $1",
+        name,
+        version,
+    )
+    doubt(db, name, reason)
+
+
+def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
+    db.run(
+        "update @.tables set unknown = array(select unnest(unknown) union select unnest($2::text[])), revision = revision + 1 where name = $1",
+        name,
+        array(list(fields)),
+    )

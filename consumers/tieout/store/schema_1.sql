@@ -49,8 +49,8 @@ create table tables (
     spec json not null,
     revision integer not null default 1,
     key_types text[] not null,
-    born bigint not null default 0,   -- the version that the first load writes
-    floor bigint not null default 0,  -- any lower version was truncated away
+    born bigint not null default 0,    -- the version that the first load writes
+    floor numeric not null default 0,  -- any lower version was truncated away
     captured boolean not null default false,
     loaded boolean not null default false,
     load_cursor text[],
@@ -58,6 +58,7 @@ create table tables (
     storage text,                     -- a digest of the source table's files, partitions and triggers
     doubt text,                       -- why the table is unverified
     doubted_at timestamptz,
+    unknown text[] not null default '{}',  -- fields that messages have brought, where no catalog can be watched
     removed boolean not null default false
 );
 
@@ -77,7 +78,7 @@ create table held (
     key text not null,
     type text,
     event_id uuid,
-    version bigint,
+    version numeric,
     claimed boolean not null,  -- it has its row in the inbox
     ordered boolean not null,  -- it has a handler, so later messages of its key wait for it
     cause text not null,
@@ -109,7 +110,7 @@ create table held_trail (
     stream text not null,
     key text not null,
     event_id uuid,
-    version bigint,
+    version numeric,
     cause text not null,
     raw_value bytea
 );
@@ -150,10 +151,10 @@ create table repairs (
     key text[] not null,
     kind text not null,
     row_before json,
-    version_before bigint,
+    version_before numeric,
     event_id_before uuid,
     image_before text,
-    version bigint not null,
+    version numeric not null,
     row_after text,  -- a digest, by which an undo knows that the row has not changed since
     undone boolean not null default false
 );

@@ -1,0 +1,95 @@
+"""The connectors that a pipeline owns, each with its slot and topics.
+
+The first carries the outbox and the changelog. A second, with its own converter, carries `capture = "wal"` tables.
+"""
+
+from collections.abc import Callable, Sequence
+
+from tieout import fence
+from tieout.config import Config
+from tieout.errors import TieoutError
+from tieout.kafka import connector
+from tieout.kafka.cluster import Cluster
+from tieout.pg.db import Database
+from tieout.retry import wait_until
+from tieout.sources import capture
+from tieout.tables import Settings, Shape
+
+Report = Callable[[str], None]
+
+_FIRST_MARKER_SECONDS = 60
+
+
+class Stream:
+    def __init__(
+        self, config: Config, source: Database, logged: Sequence[tuple[Settings, Shape]] | None = None
+    ) -> None:
+        """With `logged`, this is the second connector, and those are its tables."""
+        self.config = config
+        self.source = source
+        self.logged = logged
+        self.wal = logged is not None
+        self.slot = config.wal_slot if self.wal else config.slot
+        self.connect = connector.connect_of(config, wal=self.wal)
+        self.topics = config.own_topics if logged is None else [config.wal_topic(shape) for _, shape in logged]
+
+    def settings(self) -> dict[str, str]:
+        health = capture.health(self.source)
+        ours = connector.settings(self.config, capture.login(self.source), self.logged)
+        return ours | {connector.SOURCE_ID: health.installation if health else ""}
+
+    def has_slot(self) -> bool:
+        return capture.slot_status(self.source, self.slot) not in (None, "lost")
+
+    def create_slot(self) -> None:
+        capture.run_each(self.source, capture.slot_script(self.config, wal=self.wal))
+
+    def create_topics(self, cluster: Cluster, report: Report) -> None:
+        partitions = self.config.topics.partitions
+        for name in sorted(set(self.topics) - set(cluster.topics(self.topics))):
+            cluster.create(name, partitions, connector.LARGEST_RECORD[self.wal] * 2)
+            report(f"create the topic {name} with {partitions} partitions")
+
+    def aim_markers(self, cluster: Cluster) -> None:
+        counts = {name: topic.partitions for name, topic in cluster.topics(self.topics).items()}
+        capture.set_topics(self.source, counts, wal=self.wal)
+
+    def configure(self) -> bool:
+        """Give the connector its settings. If that changes anything, it is left stopped, and this is true."""
+        running, wanted = self.connect.settings(), self.settings()
+        if running is None:
+            self.connect.create_stopped(wanted)
+        elif running != wanted:
+            self.connect.stop()  # or the old task's state could be taken for the new one's
+            self.connect.put(wanted)
+        return running != wanted
+
+    def start(self, cluster: Cluster) -> None:
+        """Start it, and see a marker through to Kafka: Connect says RUNNING of a task that is getting nowhere."""
+        self.connect.start()
+        topics = cluster.topics(self.topics).values()
+        before = cluster.ends(topics)
+        fence.request(self.source)
+
+        def settled() -> bool:
+            failed = self.connect.status().state == "FAILED"
+            return failed or all(end > before[at] for at, end in cluster.ends(topics).items())
+
+        if not wait_until(settled, _FIRST_MARKER_SECONDS, 0.1):
+            raise TieoutError(
+                f"The connector is running, but nothing has reached Kafka in {_FIRST_MARKER_SECONDS} s. "
+                "See the worker's log, and check that its role has REPLICATION and may write to the topics."
+            )
+        if (status := self.connect.status()).state == "FAILED":
+            raise TieoutError(f"The connector has failed. Connect says: {status.error}")
+
+    def remove_connector(self, report: Report) -> None:
+        if self.connect.settings():
+            self.connect.forget_offsets()
+            self.connect.delete()
+            report(f"delete the connector {self.connect.name} and its offsets")
+
+
+def streams_of(config: Config, source: Database, tables: Sequence[tuple[Settings, Shape]]) -> list[Stream]:
+    logged = [(settings, shape) for settings, shape in tables if settings.kind == "wal"]
+    return [Stream(config, source), *([Stream(config, source, logged)] if logged else [])]

@@ -1,0 +1,142 @@
+"""The configuration's tables, as the source's catalog or their topics' messages describe them."""
+
+import fnmatch
+from collections.abc import Collection
+
+import msgspec
+
+from tieout.config import Config
+from tieout.decode.debezium.envelopes import Description
+from tieout.decode.records import envelope_decoder
+from tieout.errors import BadMessage, ConfigError, Drift
+from tieout.kafka.sample import latest_records
+from tieout.pg import catalog, mapping
+from tieout.pg.catalog import Relation
+from tieout.pg.db import Database
+from tieout.sources import capture
+from tieout.store import registry
+from tieout.tables import Settings, Shape
+
+
+class Wanted(msgspec.Struct):
+    name: str
+    settings: Settings
+    relation: Relation
+
+    @property
+    def shape(self) -> Shape:
+        """Without the excluded columns."""
+        return mapping.source_side(self.name, self.settings, self.relation)[0]
+
+
+def expand(config: Config, names: Collection[str]) -> dict[str, Settings]:
+    """The configuration's tables, with each pattern replaced by those of `names` that it matches."""
+    named = {name: settings for name, settings in config.tables.items() if "*" not in name}
+    taken = set(map(catalog.split, named))
+    matched = {
+        name: msgspec.structs.replace(
+            settings, target=settings.target and settings.target.replace("*", catalog.split(name)[1])
+        )
+        for pattern, settings in config.tables.items()
+        for name in names
+        if "*" in pattern and _matches(pattern, name) and catalog.split(name) not in taken
+    }
+    return matched | named
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return all(map(fnmatch.fnmatchcase, catalog.split(name), catalog.split(pattern)))
+
+
+def from_source(config: Config, source: Database) -> list[Wanted]:
+    names, known = catalog.table_names(source), capture.captured(source)
+    names = [
+        name
+        for name in names
+        if config.source is None or catalog.split(name) != catalog.split(config.source.outbox or "")
+    ]
+    for pattern in config.tables:
+        if "*" in pattern and not any(_matches(pattern, name) for name in names):
+            raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")
+    tables = [
+        Wanted(name, settings, capture.locate(source, name, known)) for name, settings in expand(config, names).items()
+    ]
+    _require_distinct("are one table in the source", tables, [table.relation.oid for table in tables])
+    return _distinct_targets(tables)
+
+
+def from_topics(config: Config, target: Database) -> list[Wanted]:
+    """With no source to ask, a table is what its latest message shows; with no message yet, what its replica is."""
+    known = registry.read(target) if target.exists() else {}
+    tables = []
+    for name, settings in config.tables.items():
+        replica = catalog.find(target, settings.target or name)
+        if description := _describe(config, name, settings):
+            relation = _described(target, name, settings, description, replica)
+        elif name in known:
+            spec = known[name].spec
+            relation = catalog.imagined(spec.source, spec.key)
+        elif replica:
+            relation = _like_replica(name, settings, replica)
+        else:
+            raise ConfigError(
+                f"The topic {settings.topic} has no row to show the columns of {name}. "
+                "Wait for its first message, or create the table in the target."
+            )
+        tables.append(Wanted(name, settings, relation))
+    return _distinct_targets(tables)
+
+
+def _describe(config: Config, name: str, settings: Settings) -> Description | None:
+    decoder, failure = envelope_decoder(config, name, settings), None
+    for record in latest_records(config, settings.topic or ""):
+        try:
+            if description := decoder.describe(record):
+                return description
+        except (BadMessage, Drift) as error:
+            failure = failure or error
+    if failure:
+        raise ConfigError(f"The topic {settings.topic} cannot be read. {failure}")
+    return None
+
+
+def _described(
+    target: Database, name: str, settings: Settings, description: Description, replica: Relation | None
+) -> Relation:
+    copies = {
+        settings.columns.get(column.name, column.name): column.sized
+        for column in (replica.shape.columns if replica else ())
+    }
+    types = {}
+    for column, type in description.columns:
+        if type is None and replica is None:
+            raise ConfigError(
+                f"The messages of {settings.topic} have no schema, so nothing gives the type of {name}.{column}. "
+                f"Create the table in the target, or name it in `types` of [tables.{name}]."
+            )
+        types[column] = type or copies.get(column, "text")
+    shape = Shape(*catalog.split(name), catalog.columns_like(target, types, description.key), origin="messages")
+    return catalog.imagined(shape, description.key)
+
+
+def _like_replica(name: str, settings: Settings, replica: Relation) -> Relation:
+    columns = tuple(
+        msgspec.structs.replace(column, name=settings.columns.get(column.name, column.name))
+        for column in replica.shape.columns
+        if not column.generated and column.name != settings.mark_deleted
+    )
+    key = tuple(settings.columns.get(column, column) for key in replica.unique_keys[:1] for column in key.columns)
+    return catalog.imagined(Shape(*catalog.split(name), columns, origin="replica"), settings.key or key)
+
+
+def _distinct_targets(tables: list[Wanted]) -> list[Wanted]:
+    _require_distinct("have one replica", tables, [catalog.split(t.settings.target or t.name) for t in tables])
+    _require_distinct("read one topic", tables, [table.settings.topic or (table.name,) for table in tables])
+    return tables
+
+
+def _require_distinct(clash: str, tables: list[Wanted], identities: list[object]) -> None:
+    seen: dict[object, str] = {}
+    for table, identity in zip(tables, identities, strict=True):
+        if seen.setdefault(identity, table.name) != table.name:
+            raise ConfigError(f"[tables.{seen[identity]}] and [tables.{table.name}] {clash}. Change or remove one.")
