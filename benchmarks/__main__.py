@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import changes, handlers, reconcile, source
+from benchmarks import changes, envelopes, handlers, reconcile, source
 from benchmarks.measure import Bench
 from tests.support.stack import running, turn
 
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "shapes": changes.shapes,
     "load": changes.load,
     "latency": changes.latency,
+    "envelopes": envelopes.envelopes,
     "handlers": handlers.handlers,
     "dlq": handlers.dead_letters,
     "source": source.costs,

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from tests.support.pipeline import Pipeline, eventually
 
@@ -57,6 +58,13 @@ def timed(work, *arguments):
     return time.perf_counter() - began
 
 
+def peak_megabytes(process):
+    """Linux keeps a process's highest resident size."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+    return 0
+
+
 class Command:
     """A tieout command, with the time that it took and the most memory that it had."""
 
@@ -72,10 +80,9 @@ class Command:
     def wait(self, status=0):
         peak = 0
         while self.process.poll() is None:
-            with contextlib.suppress(OSError, StopIteration), open(f"/proc/{self.process.pid}/status") as lines:  # noqa: PTH123
-                peak = next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+            peak = peak_megabytes(self.process) or peak
             time.sleep(0.02)
-        self.seconds, self.megabytes = time.perf_counter() - self._began, peak / 1000
+        self.seconds, self.megabytes = time.perf_counter() - self._began, peak
         self.output = self._log.read_text()
         assert self.process.returncode == status, self.output
         return self

@@ -57,5 +57,5 @@ def load(applier: Applier, source: Database, replica: Replica, stop: threading.E
         if writing and not writing.result():
             return
     with applier.db.transaction():
-        applier.db.run("update @.tables set loaded = true where id = $1", replica.id)
+        applier.db.run("update @.tables set loaded = true, revision = revision + 1 where id = $1", replica.id)
     log.info("Loaded %s: %s rows, in %.1f s", name, f"{rows:,}", time.monotonic() - began)
