@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/tieout demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3
 
 test-ops: .venv/ready
 	scripts/ops-tools

@@ -49,7 +49,11 @@ def sink(p, worker, topic, total, tasks, run):
     p.target("truncate docs")
     p.target("checkpoint")
     connect, server = Connect(worker.url, f"{p.name}-{next(run)}"), p.stack.target
-    login = {"connection.url": f"jdbc:postgresql://127.0.0.1:{server.port}/{p.name}", "connection.username": "postgres", "connection.password": server._password}
+    login = {
+        "connection.url": f"jdbc:postgresql://127.0.0.1:{server.port}/{p.name}",
+        "connection.username": "postgres",
+        "connection.password": server._password,
+    }
     offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": f"connect-{connect.name}"})
     partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
     connect.put(TUNED | login | {"topics": topic, "tasks.max": str(tasks)})
@@ -97,8 +101,15 @@ def envelopes(bench):
     with bench.pipeline() as p, contextlib.ExitStack() as stack:
         p.source(f"create table docs ({workload.COLUMNS})")
         p.target(f"create table docs ({workload.COLUMNS}) with (fillfactor = 85)")
-        connectors = [debezium.postgres(p, ["docs"], USUAL | more, partitions=PARTITIONS) for more in ({}, debezium.SCHEMALESS)]
-        eventually(lambda: p.source.one("select count(*) from pg_replication_slots where active and database = current_database()"), 2)
+        connectors = [
+            debezium.postgres(p, ["docs"], USUAL | more, partitions=PARTITIONS) for more in ({}, debezium.SCHEMALESS)
+        ]
+        eventually(
+            lambda: p.source.one(
+                "select count(*) from pg_replication_slots where active and database = current_database()"
+            ),
+            2,
+        )
         for statement in workload.history(count):
             p.source(statement)
         topic, bare = (connector.topics["docs"] for connector in connectors)
@@ -119,21 +130,29 @@ def envelopes(bench):
         contenders = [
             *(lambda n=n: with_schemas(n) for n in (1, 2)),
             lambda: {"tieout, 1, schemaless JSON": ours(p, bare, total, 1, TYPES)[0]},
-            lambda: {"tieout, 1, Avro": ours(p, avro, in_avro, 1, f'[registry]\nurl = "{registry.url}"', check=False)[0]},
+            lambda: {
+                "tieout, 1, Avro": ours(p, avro, in_avro, 1, f'[registry]\nurl = "{registry.url}"', check=False)[0]
+            },
         ]
         if plugin:
             worker, run = SinkWorker(p, plugin), itertools.count()
             stack.callback(worker.kill)
             worker.start()
             sink(p, worker, topic, total, 2, run)  # to warm its JIT
-            contenders += [lambda n=n: {f"the JDBC sink, {n}, changes/s": sink(p, worker, topic, total, n, run)} for n in (1, 2)]
+            contenders += [
+                lambda n=n: {f"the JDBC sink, {n}, changes/s": sink(p, worker, topic, total, n, run)} for n in (1, 2)
+            ]
         found = bench.interleave(contenders)
         if not plugin:
             print("  the JDBC sink was not run: give its plugin folder with --jdbc-sink")
             return
         print(f"  the sink's worker had {measure.peak_megabytes(worker.process()):,.0f} MB")
     for n in (1, 2):
-        bench.target(f"times the sink, with {n} on each side", found[f"tieout, {n}, changes/s"] / found[f"the JDBC sink, {n}, changes/s"], at_least=2)
+        bench.target(
+            f"times the sink, with {n} on each side",
+            found[f"tieout, {n}, changes/s"] / found[f"the JDBC sink, {n}, changes/s"],
+            at_least=2,
+        )
 
 
 def _as_avro(p, registry, topic, new_topic, count):

@@ -132,7 +132,8 @@ end $$;
 -- The tables that have our triggers. A comment on one trigger says how, and follows the table through a rename.
 -- `storage` changes with whatever alters rows and fires no trigger: a column, a rewrite, a partition, a disabled trigger.
 create or replace view captured as
-select t.tgrelid::regclass as source, note ->> 'table' as table_name, note ->> 'arguments' as arguments, family.*
+select t.tgrelid::regclass as source, note ->> 'table' as table_name, note ->> 'arguments' as arguments,
+       note -> 'key' as key, note -> 'kept' as kept, family.*
 from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
       from pipeline join pg_trigger t on t.tgname = slot || '_insert' and t.tgparentid = 0 offset 0) as t, lateral (
     select coalesce(bool_and(own.tgenabled = 'A') and count(*) filter (where part.oid = t.tgrelid) = 4, false) as firing,
@@ -172,7 +173,7 @@ begin
         execute format('alter table %s enable always trigger %I', source, trigger.name);
     end loop;
     execute format('comment on trigger %I on %s is %L', (select slot from pipeline) || '_insert', source,
-                   json_build_object('table', table_name, 'arguments', arguments));
+                   json_build_object('table', table_name, 'arguments', arguments, 'key', key, 'kept', kept));
 end $$;
 
 create or replace procedure release_table(source regclass)

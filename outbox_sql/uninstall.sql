@@ -21,7 +21,6 @@ do $$ begin
     drop table tieout.outbox, tieout.binary_outbox, tieout.pipelines, tieout.versions;
     drop sequence tieout.outbox_seq;
     drop function tieout.new_id;
-    drop function if exists tieout.forward cascade;  -- and the triggers on adopted outboxes
     if not exists (select from tieout.outbox_archive) then
         drop table tieout.outbox_archive;
     end if;

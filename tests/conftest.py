@@ -1,4 +1,7 @@
 import contextlib
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +13,7 @@ from tests.support.direct import Direct  # noqa: E402
 from tests.support.mariadb import maria, mariadb_server  # noqa: E402, F401
 from tests.support.registry import registry  # noqa: E402, F401
 from tests.support.stack import running, turn  # noqa: E402
+from tieout.stack.local import Stack  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,6 +25,16 @@ settings.load_profile("seeded")
 def session_stack():
     with running() as stack:
         yield stack
+
+
+def pytest_configure(config):
+    """Tests mostly wait, so several run at once. Their processes share one stack, which this one removes."""
+    if not os.environ.get("TIEOUT_TEST_STACK"):
+        parent = tempfile.TemporaryDirectory(prefix="tieout-test-")
+        Path(parent.name).chmod(0o755)
+        folder = os.environ["TIEOUT_TEST_STACK"] = f"{parent.name}/stack"
+        config.add_cleanup(parent.cleanup)
+        config.add_cleanup(lambda: Stack(Path(folder)).down(delete=True))
 
 
 @pytest.fixture

@@ -37,25 +37,39 @@ def own_topic(p, partitions=1):
 
 
 def change(id, lsn, note, op="u", millis=1_700_000_000_000):
-    return built.envelope({"note": (built.typed("string"), note)}, op=op, id=id, source=built.POSTGRES | {"lsn": lsn, "ts_ms": millis})
+    return built.envelope(
+        {"note": (built.typed("string"), note)}, op=op, id=id, source=built.POSTGRES | {"lsn": lsn, "ts_ms": millis}
+    )
 
 
 @pytest.mark.disruptive
 def test_log_capture_of_every_type_with_connect_killed(p, stack):
-    p.source(every.POSTGRES_TYPES + f"create table docs (id int primary key, body text, n int, secret text); insert into docs values (1, {LARGE}, 0, 'SECRET')")
+    p.source(
+        every.POSTGRES_TYPES
+        + (
+            "create table docs (id int primary key, body text, n int, secret text); "
+            f"insert into docs values (1, {LARGE}, 0, 'SECRET')"
+        )
+    )
     every.create(p.source, every.POSTGRES)
     with Database(p.source.dsn, "source", "none") as db:
         refused = [column.name for column in catalog.require(db, "every_type").shape.columns if unsupported(column)]
     with pytest.raises(ConfigError, match=f"cannot copy every_type.{refused[0]} exactly"):
         p.configure('[tables.every_type]\ncapture = "wal"').setup()
     every.fill_postgres(p.source, 1)
-    p.configure(f'[tables.every_type]\ncapture = "wal"\nexclude = {refused}\n[tables.docs]\ncapture = "wal"\nexclude = ["secret"]').setup()
+    p.configure(
+        f'[tables.every_type]\ncapture = "wal"\nexclude = {refused}\n[tables.docs]\ncapture = "wal"\nexclude = '
+        '["secret"]'
+    ).setup()
     assert p.source("select from pg_trigger where not tgisinternal") == []
     p.source("update docs set n = 1")  # it leaves the large value out, and may arrive before the first load
     every.fill_postgres(p.source, 101)
     consumer = p.start()
     for n in range(2, 40):
-        p.source(f"update docs set n = {n} where id = 1; insert into docs values ({n}, 'small'); delete from docs where id = {n - 1} and id % 2 = 0")
+        p.source(
+            f"update docs set n = {n} where id = 1; insert into docs values ({n}, 'small'); "
+            f"delete from docs where id = {n - 1} and id % 2 = 0"
+        )
         if n == 20:
             p.sync()
             stack.connect.kill()
@@ -110,7 +124,13 @@ def test_mariadb_topics_with_no_source_and_connect_killed(p, maria, stack):
     p.start()
     expected += every.fill_mariadb(maria, 101)
     for half in (range(1, 50), range(50, 100)):
-        maria("".join(f"insert into docs values ({n}, 0); update docs set n = {n} where id < 3; delete from docs where id = {n - 1} and id % 2;" for n in half))
+        maria(
+            "".join(
+                f"insert into docs values ({n}, 0); update docs set n = {n} where id < 3; "
+                f"delete from docs where id = {n - 1} and id % 2;"
+                for n in half
+            )
+        )
         if half[0] == 1:
             eventually(lambda: p.target("select n from docs where id = 0"), [(49,)])
             stack.connect.kill()
@@ -147,7 +167,10 @@ def test_versions_survive_replays_snapshots_and_a_log_that_begins_anew(p):
         *(change(3, 300, "tie"), change(3, 300, "later in the topic")),
     ) == ["second", "in flight during the snapshot", "later in the topic"]
     # In a transaction, whose last offset holds no record.
-    assert notes(change(1, None, "second snapshot", "r"), change(3, 301, None, "d"), **{"transactional.id": p.name})[0] == "second snapshot"
+    assert (
+        notes(change(1, None, "second snapshot", "r"), change(3, 301, None, "d"), **{"transactional.id": p.name})[0]
+        == "second snapshot"
+    )
     p.target(f"update {p.state}.progress set next_offset = 0; update docs set note = note || '!'")
     assert notes()[1:] == ["in flight during the snapshot!"]
 
@@ -177,7 +200,12 @@ def test_schemaless_json_is_never_guessed_and_a_source_reconciles_it(p):
 def test_avro_envelopes_wait_for_their_registry(p, registry):
     topic = own_topic(p, 2)
     send(p, topic, [as_avro(registry, change(n, n, f"row {n}", "c")) for n in range(1, 4)])
-    p.configure(f'[registry]\nurl = "{registry.url}"\n[tables.docs]\ntopic = "{topic}"', top='owner = "us"', stream=KAFKA, source=False).setup()
+    p.configure(
+        f'[registry]\nurl = "{registry.url}"\n[tables.docs]\ntopic = "{topic}"',
+        top='owner = "us"',
+        stream=KAFKA,
+        source=False,
+    ).setup()
     registry.failing = 503
     consumer = p.start()
     eventually(lambda: "does not answer as a registry" in consumer.log.read_text())
@@ -189,7 +217,11 @@ def test_avro_envelopes_wait_for_their_registry(p, registry):
 
 def order_schema(*symbols, more=()):
     amount = {"type": "bytes", "logicalType": "decimal", "precision": 20, "scale": 2}
-    fields = {"amount": amount, "day": {"type": "int", "logicalType": "date"}, "kind": {"type": "enum", "name": "Kind", "symbols": symbols}}
+    fields = {
+        "amount": amount,
+        "day": {"type": "int", "logicalType": "date"},
+        "kind": {"type": "enum", "name": "Kind", "symbols": symbols},
+    }
     return {"type": "record", "name": "Paid", "fields": [*({"name": n, "type": t} for n, t in fields.items()), *more]}
 
 
@@ -209,7 +241,9 @@ def test_avro_events_arrive_typed_and_an_unknown_symbol_halts(p, registry):
     """
     p.target("create table done (amount numeric, day date)")
     p.configure(f'[registry]\nurl = "{registry.url}"', handlers=handlers, stream=STREAM).setup()
-    newer = tieout.Avro(registry.url, order_schema("cash", "card", more=[{"name": "note", "type": "string", "default": ""}]))
+    newer = tieout.Avro(
+        registry.url, order_schema("cash", "card", more=[{"name": "note", "type": "string", "default": ""}])
+    )
     paid = {"amount": Decimal("123456789012345678.90"), "day": date(2031, 2, 9), "kind": "cash"}
     with p.source.connect() as conn:
         tieout.emit(conn, "order", 1, "Paid", paid, avro=tieout.Avro(registry.url, order_schema("cash")))
@@ -225,13 +259,20 @@ def test_avro_events_arrive_typed_and_an_unknown_symbol_halts(p, registry):
 
 
 def test_someone_elses_outbox_topic_in_the_routers_default_shape(p):
-    p.source("create table outbox (id uuid primary key, aggregatetype text, aggregateid text, type text, payload jsonb)")
+    p.source(
+        "create table outbox (id uuid primary key, aggregatetype text, aggregateid text, type text, payload jsonb)"
+    )
     p.target("create table done (key text, amount numeric)")
     p.cluster.create(topic := f"outbox.event.{p.name}", 2)
     p.topics.append(topic)
-    debezium.postgres(p, ["outbox"], {"transforms": "outbox", "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter"})
+    debezium.postgres(
+        p, ["outbox"], {"transforms": "outbox", "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter"}
+    )
     p.source("insert into outbox values (gen_random_uuid(), %s, '42', 'Paid', %s)", p.name, '{"amount": 10.50}')
-    handlers = f'app.on("{p.name}")(lambda event, tx: tx.execute("insert into done values (%s, %s)", (event.key, event.payload["amount"])))'
+    handlers = (
+        f'app.on("{p.name}")(lambda event, tx: tx.execute("insert into done values (%s, %s)", (event.key, '
+        'event.payload["amount"])))'
+    )
     p.configure(top=f'outbox_topics = ["{topic}"]', handlers=handlers, stream=KAFKA, source=False)
     eventually(lambda: any(p.cluster.ends(p.cluster.topics([topic]).values()).values()))
     p.drain()

@@ -33,7 +33,12 @@ def url(p):
 def test_synchronous_connections_join_the_transaction_or_refuse(p, emitted, url):
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
     scoped = orm.scoped_session(orm.sessionmaker(engine))
-    kinds = {"psycopg": p.source.connect(), "connection": engine.connect(), "session": orm.Session(engine), "scoped": scoped}
+    kinds = {
+        "psycopg": p.source.connect(),
+        "connection": engine.connect(),
+        "session": orm.Session(engine),
+        "scoped": scoped,
+    }
     for name, conn in kinds.items():
         with contextlib.closing(conn):
             tieout.emit(conn, "a", "rolled back", "T")
@@ -54,7 +59,11 @@ def test_synchronous_connections_join_the_transaction_or_refuse(p, emitted, url)
 def test_asynchronous_connections(p, emitted, url):
     async def main():
         engine = async_orm.create_async_engine(url, poolclass=sqlalchemy.NullPool)
-        kinds = [await psycopg.AsyncConnection.connect(p.source.dsn), await engine.connect(), async_orm.AsyncSession(engine)]
+        kinds = [
+            await psycopg.AsyncConnection.connect(p.source.dsn),
+            await engine.connect(),
+            async_orm.AsyncSession(engine),
+        ]
         for number, conn in enumerate(kinds):
             await tieout.emit(conn, "a", "rolled back", "T")
             await conn.rollback()
@@ -71,7 +80,14 @@ def test_asynchronous_connections(p, emitted, url):
 
 def test_django(p, emitted):
     server = p.source.server
-    database = {"ENGINE": "django.db.backends.postgresql", "NAME": p.name, "USER": "postgres", "PASSWORD": server._password, "HOST": "127.0.0.1", "PORT": server.port}
+    database = {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": p.name,
+        "USER": "postgres",
+        "PASSWORD": server._password,
+        "HOST": "127.0.0.1",
+        "PORT": server.port,
+    }
     script = f"""
 import django.conf, tieout
 django.conf.settings.configure(DATABASES={{"default": {database}}})
@@ -88,14 +104,23 @@ tieout.emit(connection, "a", "alone", "T")
 
 def test_payloads_keep_decimals_and_a_retried_request_emits_once(p, emitted):
     amount = Decimal("0.123456789012345678901230")
-    models = [dict, dataclasses.make_dataclass("A", ["amount"]), msgspec.defstruct("B", ["amount"]), pydantic.create_model("C", amount=(Decimal, ...))]
+    models = [
+        dict,
+        dataclasses.make_dataclass("A", ["amount"]),
+        msgspec.defstruct("B", ["amount"]),
+        pydantic.create_model("C", amount=(Decimal, ...)),
+    ]
     own = uuid.uuid4()
     with p.source.connect() as conn:
         for model in models:
             tieout.emit(conn, "a", 1, "T", model(amount=amount))
         assert {tieout.emit(conn, "a", 2, "T", n, event_id=str(own)) for n in (1, 2)} == {own}
         assert len({tieout.emit(conn, "a", 3, "T", n, idempotency_key="request 7") for n in (1, 2)}) == 1
-        for arguments, refusal in (((1, "T", object()), "cannot be written as JSON"), ((1, "T", "x" * 900000), "limit is"), ((None, "T"), "needs a key")):
+        for arguments, refusal in (
+            ((1, "T", object()), "cannot be written as JSON"),
+            ((1, "T", "x" * 900000), "limit is"),
+            ((None, "T"), "needs a key"),
+        ):
             with pytest.raises(tieout.TieoutError, match=refusal):
                 tieout.emit(conn, "a", *arguments)
     assert emitted() == [*[("1", f'{{"amount":{amount}}}')] * 4, ("2", "1"), ("3", "1")]

@@ -9,7 +9,9 @@ from tests.support.pipeline import eventually
 
 
 def python(p, *arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=p.folder, env=os.environ | p.env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=p.folder, env=os.environ | p.env, capture_output=True, text=True
+    )
 
 
 def write(p, page, **renames):
@@ -28,7 +30,10 @@ def test_existing_target(p):
     p.drain()
     p.source("update erp.doc set org_id = 15 - org_id")
     p.drain()
-    assert p.target("select number, total, deleted_at is null from billing.invoice order by 1") == [("A-1", 120, False), ("B-1", 60, True)]
+    assert p.target("select number, total, deleted_at is null from billing.invoice order by 1") == [
+        ("A-1", 120, False),
+        ("B-1", 60, True),
+    ]
 
 
 def test_three_teams_subscribe_to_a_service_that_only_publishes(p, pipelines):
@@ -56,7 +61,10 @@ def test_three_teams_subscribe_to_a_service_that_only_publishes(p, pipelines):
 
 
 def test_an_adopted_outbox_and_a_handler_that_emits_in_one_database(p, pipelines):
-    p.source("create table outbox (id bigserial, aggregatetype text, aggregateid int, type text, payload jsonb); create table done (n int)")
+    p.source(
+        "create table outbox (id bigserial, aggregatetype text, aggregateid int, type text, payload jsonb); "
+        "create table done (n int)"
+    )
     p.env["TIEOUT_TARGET_DSN"] = p.source.dsn
     handlers = """
         app.on("order")(lambda event, tx: tieout.emit(tx, "stock", event.key, "Reserve", event.payload + 1))
@@ -65,7 +73,10 @@ def test_an_adopted_outbox_and_a_handler_that_emits_in_one_database(p, pipelines
     file = p.configure(handlers=handlers).folder / "tieout.toml"
     file.write_text(file.read_text().replace("[source]", '[source]\noutbox = "outbox"'))
     p.setup().start()
-    p.source("insert into outbox (aggregatetype, aggregateid, type, payload) values ('order', 1, 'Paid', '1'); delete from outbox")
+    p.source(
+        "insert into outbox (aggregatetype, aggregateid, type, payload) values ('order', 1, 'Paid', '1'); "
+        "delete from outbox"
+    )
     eventually(lambda: p.source("select * from done"), [(2,)])
 
     other = pipelines(source=p.source).configure().setup()  # it shares the outbox, and is owed only what follows
@@ -99,3 +110,17 @@ def test_what_is_emitted(courier):
     assert "1 failed, 2 passed" in said
     assert "would be parked: The payload does not fit its type: Object missing required field `amount`" in said
     assert p.target("select from points union all select from pg_namespace where nspname like 'tieout%%'") == []
+
+
+def test_the_readme(p):
+    page = blocks("README.md")
+    for db in (p.source, p.target):
+        db("create table orders (id int primary key)")
+    (p.folder / "tieout.toml").write_text(page["toml reconcile"])
+    assert "orders: agreed" in p.cli("reconcile")
+
+    p.target("create table balances (id int, paid numeric); insert into balances values (42, 0)")
+    (p.folder / "handlers.py").write_text(page["python handlers.py"])
+    p.configure().setup().source("""select tieout.emit('order', '42', 'OrderPaid', '{"amount": 10}')""")
+    p.drain()
+    assert p.target("select paid from balances") == [(10,)]

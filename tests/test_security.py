@@ -21,7 +21,10 @@ from tieout.stack.local import free_port
 @pytest.fixture
 def certificate(tmp_path):
     subprocess.run(["scripts/need", "command -v openssl", "openssl"], check=True)
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -addext subjectAltName=IP:127.0.0.1 -keyout key.pem "
+        "-out cert.pem"
+    )
     subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
     return tmp_path / "cert.pem", tmp_path / "key.pem"
 
@@ -37,7 +40,9 @@ def test_kafka_with_sasl_over_tls(p, tmp_path, certificate):
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": tmp_path / "both.pem",
         "sasl.enabled.mechanisms": "PLAIN",
-        "listener.name.sasl_ssl.plain.sasl.jaas.config": 'org.apache.kafka.common.security.plain.PlainLoginModule required user_us="open-sesame";',
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+            'org.apache.kafka.common.security.plain.PlainLoginModule required user_us="open-sesame";'
+        ),
     }
     kafka = f"""[kafka]
         "bootstrap.servers" = "127.0.0.1:{port}"
@@ -72,7 +77,14 @@ def test_postgresql_with_tls_and_connect_behind_a_password(p, certificate):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             answer = httpx.Response(401)
             if self.headers["Authorization"] == "Basic dXM6b3Blbi1zZXNhbWU=":  # us:open-sesame
-                answer = httpx.request(self.command, connect + self.path, content=body, headers={"Content-Type": "application/json"}, verify=False, timeout=60)
+                answer = httpx.request(
+                    self.command,
+                    connect + self.path,
+                    content=body,
+                    headers={"Content-Type": "application/json"},
+                    verify=False,
+                    timeout=60,
+                )
             self.send_response(answer.status_code)
             self.end_headers()
             self.wfile.write(answer.content)
@@ -92,11 +104,16 @@ def test_postgresql_with_tls_and_connect_behind_a_password(p, certificate):
         eventually(lambda: p.source("select pg_reload_conf(), current_setting('ssl')"), [(True, "on")])
         env = {"TIEOUT_SOURCE_DSN": f"{p.source.dsn}?sslmode=verify-full&sslrootcert={certificate[0]}"}
         p.configure("[tables.t]")
-        assert "refuses us" in p.cli("setup", status=2, env=env | {"TIEOUT_CONNECT_URL": f"http://127.0.0.1:{gate.server_port}"})
+        assert "refuses us" in p.cli(
+            "setup", status=2, env=env | {"TIEOUT_CONNECT_URL": f"http://127.0.0.1:{gate.server_port}"}
+        )
         env["TIEOUT_CONNECT_URL"] = f"http://us:open-sesame@127.0.0.1:{gate.server_port}"
         p.cli("setup", env=env)
         p.source("insert into t values (2)")
         p.drain(env=env)
         p.assert_agrees("t")
         assert p.connect.settings()["database.sslmode"] == "verify-full"
-        assert p.source("select ssl from pg_stat_ssl join pg_replication_slots on pid = active_pid where database = current_database()") == [(True,)]
+        assert p.source(
+            "select ssl from pg_stat_ssl join pg_replication_slots on pid = active_pid "
+            "where database = current_database()"
+        ) == [(True,)]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tieout.errors import BadMessage, ConfigError, Drift
+from tieout.errors import BadMessage, ConfigError, Drift, Outage
 from tieout.messages import Event, RawEvent
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,7 +64,9 @@ def _decoder_for(model: Any) -> Callable[[bytes], Any]:
     def decode(payload: bytes) -> Any:
         try:
             return validate(typed.decode(payload)) if validate else typed.decode(payload)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except Outage:
+            raise
+        except Exception as error:  # a validator of the user's can raise anything
             raise _payload_error(error) from error
 
     return decode
@@ -81,7 +83,7 @@ def _payload_error(error: Exception) -> Exception:
         return BadMessage(f"The payload does not fit its type: {fields}")
     if str(error).startswith(("Invalid enum value", "Invalid value")):
         return Drift(f"{error}. {remedy}")
-    return BadMessage(f"The payload does not fit its type: {error}")
+    return BadMessage(f"The payload does not fit its type: {error if isinstance(error, ValueError) else repr(error)}")
 
 
 class App:

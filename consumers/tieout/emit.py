@@ -28,7 +28,7 @@ Row = tuple[str, str, str, str, str | bytes, str | None]
 
 
 class Avro:
-    """Writes payloads in the Confluent wire format. The schema is registered on first use, by default under its name."""
+    """Writes payloads in the Confluent wire format. The schema is registered on first use, under its own name."""
 
     def __init__(self, registry_url: str, schema: dict[str, Any], subject: str | None = None) -> None:
         import fastavro

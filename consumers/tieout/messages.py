@@ -87,6 +87,7 @@ class RawEvent(msgspec.Struct, gc=False):
     at: datetime
     traceparent: str | None
     record: Any
+    flaw: str | None = None  # why no handler can be given it
 
     @property
     def stream(self) -> str:

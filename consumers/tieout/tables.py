@@ -85,6 +85,9 @@ class Shape(Struct, frozen=True):
     name: str
     columns: tuple[Column, ...]
     has_foreign_keys: bool = False
+    key_order: tuple[
+        str, ...
+    ] = ()  # the key's columns in the order of its index, which is the only cheap order to page in
     origin: Literal["catalog", "messages", "replica"] = "catalog"  # the last two where there is no source to ask
 
     def __str__(self) -> str:

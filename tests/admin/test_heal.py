@@ -6,7 +6,7 @@ import threading
 import pytest
 from confluent_kafka import TopicPartition
 
-from tests.support.pipeline import eventually
+from tests.support.pipeline import STREAM, eventually
 from tieout.jobs import prune
 from tieout.pg.db import source_of, target_of
 from tieout.sources import capture
@@ -20,7 +20,7 @@ HANDLER = (
 @pytest.fixture
 def p(p):
     """A pipeline that has applied row and event 0."""
-    p.source("create table t (id int primary key, n int)")
+    p.source("create table t (id int primary key, n int, note text)")
     p.target("create table done (at serial, key text, n int)")
     p.configure("[tables.t]", top='owner = "us"', handlers=HANDLER).setup()
     write(p, 0, 1)
@@ -76,6 +76,7 @@ def test_a_dropped_slot_is_not_made_again_in_silence(p):
 def test_a_slot_made_again_by_hand_is_caught_by_the_audit(p):
     drop_slot(p)
     write(p, 1, 10)
+    p.source("update t set note = repeat('oversize', 200000) where id = 1")
     p.source("select pg_create_logical_replication_slot(%s, 'pgoutput')", f"tieout_{p.name}")
     p.connect.forget_offsets()
     p.connect.start()
@@ -200,3 +201,27 @@ def test_pruning_takes_only_what_is_old_and_accounted_for(p):
     assert p.source.one("select count(*) from tieout.outbox_archive") == 1
     p.drain()
     assert p.target.one("select count(*) from done") == 5
+
+
+def test_a_change_handler_gets_each_lost_change_and_a_subscriber_each_lost_event(p, pipelines):
+    handlers = (
+        HANDLER
+        + '\napp.on_change("t")(lambda change, tx: tx.execute("insert into seen values (%s)", [change.image["n"]]))'
+    )
+    p.target("create table seen (n int)")
+    p.configure("[tables.t]", handlers=handlers).drain()
+    team = pipelines(source=p.source)
+    team.configure(top=f'subscribe = ["{p.name}"]', stream=STREAM.partition("[connect]")[0], source=False).cli("setup")
+    drop_slot(p)
+    p.source("update t set n = 1; update t set n = 2")
+    p.emit(("a", 1, "T", 1))
+    p.cli("heal")
+    assert p.target("select * from seen") == [(1,), (2,)]
+    team.drain()
+    assert team.status().unhandled == {"a T": 2}
+
+    ends, cluster = reach_kafka(p), p.cluster
+    for answer in cluster._admin.delete_records([TopicPartition(*at, end) for at, end in ends.items()]).values():
+        answer.result()
+    assert "cannot be recovered from here" in team.cli("heal", status=1)
+    assert "messages expired" in team.problems()

@@ -113,6 +113,7 @@ def test_bad_input_gets_one_message_and_installs_nothing(p):
         ("[tables.narrow]", {}, "no unique index on the key"),
         ('[tables.docs]\nexclude = ["m"]', {}, "names 'm', which is not one of its columns"),
         ('[tables.docs]\nwhere = "m > 1"', {}, 'column "m" does not exist'),
+        ('[tables."d*"]\nexclude = ["n"]\n[tables."do*"]', {}, "Both 'd*' and 'do*' match docs"),
         ('[tables."nope.*"]', {}, "No table in the source matches"),
         ('[connect.config]\n"errors.tolerance" = "all"', {}, "could lose or reorder changes"),
         ('[connect.config]\n"max.batch.size" = "many"', {}, "Connect refuses the connector. max.batch.size"),
@@ -179,11 +180,18 @@ def test_a_pooler_is_refused_at_the_start(p):
 def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
     page = blocks("docs/how-to/locked-down.md")
     us, shop = f"{p.name}_tieout", f"{p.name}_shop"
-    script, settings = (re.sub(r"\b(tieout|debezium|shop)\b", rf"{p.name}_\1", page[kind]) for kind in ("sql source", "toml"))
+    script, settings = (
+        re.sub(r"\b(tieout|debezium|shop)\b", rf"{p.name}_\1", page[kind]) for kind in ("sql source", "toml")
+    )
     p.source(script + "insert into documents values (1)")
-    p.target(f"create role {us} login password 'first-secret'; grant create on database {p.name} to {us}; grant create on schema public to {us}")
+    p.target(
+        f"create role {us} login password 'first-secret'; grant create on database {p.name} to {us}; "
+        f"grant create on schema public to {us}"
+    )
     for side in ("source", "target"):
-        p.env[f"TIEOUT_{side.upper()}_DSN"] = f"postgresql://{us}:first-secret@127.0.0.1:{getattr(p.stack, side).port}/{p.name}"
+        p.env[f"TIEOUT_{side.upper()}_DSN"] = (
+            f"postgresql://{us}:first-secret@127.0.0.1:{getattr(p.stack, side).port}/{p.name}"
+        )
     p.configure(settings, source=False)
     assert "tieout sql install" in p.cli("setup", "--skip", "source", status=2)
 
@@ -195,6 +203,10 @@ def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
     p.assert_agrees("documents")
     assert p.status().unhandled == {"a T": 1}
     assert "agreed" in p.cli("reconcile")
+    p.source("alter table documents add passport text")
+    assert "do not send the key and columns" in p.configure(settings + 'exclude = ["passport"]', source=False).cli(
+        "setup", "--skip", "source", status=2
+    )
 
     p.cli("teardown", "--yes", "--skip", "source")
     eventually(

@@ -97,6 +97,7 @@ def test_the_first_load_resumes_and_loses_to_the_stream(p, direct, monkeypatch):
         ("numeric", "numeric(5,2)", "1.5", "1.005"),
         ("numeric", "integer", "5.00", "5.5"),
         ("numeric", "real", "0.1", "0.123456789"),
+        ("float8[]", "real[]", "{0.5}", "{0.123456789}"),
         ("timestamp", "date", "2031-02-09", "2031-02-09 10:00"),
         ("timestamptz", "timestamptz(0)", "2031-02-09 10:00Z", "2031-02-09 10:00:00.5Z"),
     ],
@@ -273,3 +274,16 @@ def test_tables_can_be_removed_and_added_again(p, direct):
     assert (direct.take(), p.target("select * from t")) == ([], [])
     direct.setup("[tables.t]").apply(late)
     p.assert_agrees("t")
+
+
+def test_a_filter_sees_the_sources_types_and_a_key_in_any_order_loads(p, direct, monkeypatch):
+    monkeypatch.setattr(postgres, "_CHUNK_ROWS", 2)
+    p.source(
+        """create type priority as enum ('low', 'medium', 'high');
+           create table t (a int, b int, priority priority, primary key (a, b));
+           insert into t select a, b, (enum_range(null::priority))[b] from generate_series(1, 3) a, generate_series(1,
+             3) b"""
+    )
+    p.target("create table t (a int, b int, priority text, primary key (a, b))")
+    direct.setup("""[tables.t]\nkey = ["b", "a"]\nwhere = "priority >= 'medium'" """)
+    assert p.target("select priority, count(*) from t group by 1 order by 1") == [("high", 3), ("medium", 3)]

@@ -198,7 +198,7 @@ def test_typed_payloads_and_an_unknown_enum_value(p, direct, app, model):
 
     app.event_handlers.clear()
     app.on("a")(lambda event, tx: amounts.append(event.payload["amount"]))
-    state.lift_for_new_code(direct.target)
+    state.lift(direct.target, "aggregate a")
     direct.release()
     assert amounts[1:] == [3, 4]
 
@@ -261,3 +261,14 @@ def test_an_event_older_than_the_inbox_remembers_is_parked(p, direct, app):
     p.target(f"update {p.state}.pipeline set inbox_horizon = now()")
     direct.apply()
     assert (done(p), p.held()) == ([], [("dead", "x")])
+
+
+def test_what_no_handler_can_be_given_is_parked_in_its_keys_order(p, direct, app):
+    app.on("a")(record)
+    secret = p.source.server._password  # a key is stored as it is, even if it looks like one
+    p.source("select tieout.emit('a', %s, 'T', '1e9999999999999999999999')", secret)
+    p.source("insert into tieout.outbox (aggregatetype, aggregateid, type, format) values ('a', 'k', 'T', 2)")
+    direct.apply()
+    numbered(p, [secret, "k", "other"])
+    direct.apply()
+    assert (done(p), p.held()) == ([2], [("dead", secret), ("dead", "k"), ("waiting", secret), ("waiting", "k")])

@@ -121,3 +121,15 @@ def test_a_corrected_handler_runs_again_over_a_range_of_dates(p, direct):
     assert "2 events would be handled again" in p.cli("rerun", "a", "--since", "2031-01-02", "--dry-run")
     assert "1 events handled again" in p.cli("rerun", "a", "--since", "2031-01-02", "--until", "2031-01-03")
     assert p.target("select * from done") == [(2,)]
+
+
+def test_a_halted_aggregate_resumes_when_new_code_joins_the_old(p):
+    handlers = """
+        import os
+        app.declare("a", *os.environ.get("KNOWN", "Old").split())
+    """
+    p.configure(handlers=handlers).setup().start()
+    p.emit(("a", 1, "New", None))
+    eventually(lambda: "Unknown event type 'New'" in p.problems())
+    p.start(env={"KNOWN": "Old New"})
+    eventually(lambda: p.status().unhandled, {"a New": 1})

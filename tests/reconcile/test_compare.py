@@ -203,3 +203,25 @@ def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
     assert p.target.one("select count(*) from t") == 61
     gaps = p.target(f"select at - lag(at) over (order by run) from {p.state}.verdicts offset 1")
     assert min(gap.total_seconds() for (gap,) in gaps) > 0.5  # the two processes did not both run it
+
+
+def test_what_cannot_be_compared_or_mended_is_never_called_good(p):
+    p.source(
+        "create table knock (door int); create table nulls (k text primary key); "
+        "create table t (id int primary key, s text)"
+    )
+    p.source("insert into t values (1, 'lower')")
+    p.target(
+        """create table knock (door int); create table nulls (k text unique); insert into nulls values (null);
+           create table t (id int primary key, s text);
+           create function shout() returns trigger language plpgsql as $$ begin new.s = upper(new.s); return new;
+           end $$;
+           create trigger shout before insert on t for each row execute function shout()"""
+    )
+    tables = p.configure(QUICK, stream="").json("reconcile", "--repair", status=1)["tables"]
+    assert {table["table"]: table["verdict"] for table in tables} == {
+        "knock": "unverified",
+        "nulls": "unverified",
+        "t": "diverged",
+    }
+    assert "no images to rebuild from" in p.cli("rederive", "t", status=2)

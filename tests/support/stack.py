@@ -14,10 +14,10 @@ from tieout.stack.local import Stack
 def running():
     """A new stack, or the one in $TIEOUT_TEST_STACK, which is left running for the next run."""
     kept = os.environ.get("TIEOUT_TEST_STACK")
-    jars.debezium("mariadb")
     stack = Stack(Path(kept or tempfile.mkdtemp(prefix="tieout-test-")))
     try:
-        with turn(stack, alone=False):
+        with turn(stack, alone=True):
+            jars.debezium("mariadb")
             stack.up()
         yield stack
     finally:

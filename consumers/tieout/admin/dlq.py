@@ -269,5 +269,5 @@ def _release(config: Config, app: App, selection: Selection, act: Callable[[Data
             if config.handlers is None and db.value("select exists (select from @.held where claimed)"):
                 raise ConfigError("Held events need their handlers, and tieout.toml names none. Set `handlers`.")
             act(db, ids)
-        release.Releaser(applier, tracer).sweep()
+        release.Releaser(applier, tracer, replaying=True).sweep()
         return Released(len(ids), db.value("select count(*) from @.held where id = any ($1::bigint[])", affected))

@@ -66,7 +66,8 @@ def _problems(texts: Iterator[str]) -> Found:
 
 def _source(config: Config) -> Found:
     with source_of(config) as source:
-        shapes = [table.shape for table in wanted.from_source(config, source)]
+        tables = wanted.from_source(config, source)
+        shapes = [table.shape for table in tables]
         yield from _problems(requirements.source_for_reading(source, shapes))
         if not config.captures:
             return
@@ -74,6 +75,8 @@ def _source(config: Config) -> Found:
         capture.installed_format(source, "outbox")
         if capture.installed_format(source, config.capture_schema) is None:
             yield from _problems(requirements.source_for_installing(source, config, shapes))
+        else:
+            yield from _problems(requirements.triggers(source, tables))
         if source.value("show max_slot_wal_keep_size") == "-1":
             yield (
                 "warning",

@@ -12,7 +12,7 @@ from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
-from tieout.errors import ConfigError, Gap
+from tieout.errors import ConfigError, Gap, TieoutError
 from tieout.jobs import audit, inputs, watch
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import publish
@@ -25,7 +25,7 @@ _LEAP = 10**9  # past anything that an abandoned timeline can have left in Kafka
 _REPUBLISH = 50
 
 
-def heal(config: Config, app: App, report: Report) -> None:
+def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False) -> None:
     if config.kafka is None:
         raise ConfigError("There is no stream to heal. Mend the replica with: tieout reconcile --repair")
     cluster = Cluster(config)
@@ -37,6 +37,8 @@ def heal(config: Config, app: App, report: Report) -> None:
         state.read(target)
         cluster.brokers()
         inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
+        if not accept_loss:
+            _refuse_loss(config, cluster, target)
         if config.captures:
             with source_of(config) as source, source.locked("setup"):
                 _heal_own(config, app, source, target, cluster, report)
@@ -45,6 +47,24 @@ def heal(config: Config, app: App, report: Report) -> None:
         for name in registry.read(target):
             registry.doubt(target, name, "the stream had a gap")
         state.lift(target, state.PIPELINE)
+
+
+def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
+    """What is gone from someone else's topic is in no table of ours, and only a source can make up for it."""
+    names = [*config.subscribed_topics, *(config.outbox_topics if config.source else config.foreign_topics)]
+    topics = cluster.topics(names)
+    starts, ends = cluster.starts(topics.values()), cluster.ends(topics.values())
+    for row in progress.read(target):
+        at = (row.topic, row.partition)
+        if row.topic in topics and (
+            row.topic_id != topics[row.topic].id or not starts[at] <= row.next_offset <= ends[at]
+        ):
+            raise TieoutError(
+                f"{row.topic} no longer has the messages "
+                f"from offset {row.next_offset} of partition {row.partition}, and "
+                "they cannot be recovered from here. Have its owner send them again, and go "
+                "on with: tieout heal --accept-loss"
+            )
 
 
 def _heal_own(config: Config, app: App, source: Database, target: Database, cluster: Cluster, report: Report) -> None:
@@ -125,7 +145,7 @@ def _leap(config: Config, source: Database, target: Database) -> None:
 
 
 def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
-    """Point the target's progress at offsets that Kafka has, and begin an epoch for tables whose versions start again."""
+    """Point the target's progress at offsets that Kafka has, and begin an epoch where versions start again."""
     with target.locked(inputs.LOCK), target.transaction():
         abandoned = set(registry.marked_topics(target, config)) - {config.events_topic} if restored else set()
         renewed = set(abandoned)
@@ -141,6 +161,8 @@ def _realign(config: Config, cluster: Cluster, target: Database, report: Report,
         for name, replica in registry.read(target).items():
             if config.topic_of(replica.spec) in renewed or table_stream(name) in anew:
                 registry.restart(target, name, 0, "its log began anew")
+                if table_stream(name) not in anew:  # whatever is held has a version of the old log
+                    target.run("update @.held set state = 'dead' where stream = $1", table_stream(name))
                 dlq.discard_in(
                     target,
                     dlq.Selection(stream=table_stream(name)),

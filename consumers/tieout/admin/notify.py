@@ -3,9 +3,10 @@
 import logging
 from typing import TYPE_CHECKING
 
-from tieout.admin.status import Problem
+from tieout.admin.status import Status
 from tieout.config import Config
 from tieout.errors import ConfigError
+from tieout.pg.arrays import array
 from tieout.pg.db import Database
 
 if TYPE_CHECKING:
@@ -29,20 +30,29 @@ def channels(config: Config) -> "list[apprise.Apprise]":
     return made
 
 
-def tell(config: Config, target: Database, problems: list[Problem], *, complete: bool) -> None:
-    """A problem is recorded only once it has been sent, so a failed notification is tried again.
-
-    Unless the list is `complete`, a problem that it lacks may merely be out of sight.
-    """
-    current = {p.key[:2000]: p.text for p in problems if not p.key.startswith("quiet ") and p.key not in _BLIPS}
-    told = set(target.column("select problem from @.notices"))
+def tell(config: Config, now: Status, told: set[str]) -> set[str]:
+    """Returns the problems that have been told of. One whose notification failed is tried again."""
+    blips = _BLIPS if config.target else ()
+    current = {p.key[:600]: p.text for p in now.problems if not p.key.startswith("quiet ") and p.key not in blips}
     if new := [key for key in current if key not in told]:
         more = [f"…and {len(new) - _MOST_LINES} more. See: tieout status"] if len(new) > _MOST_LINES else []
         if _send(config, "needs attention", [current[key] for key in new[:_MOST_LINES]] + more):
-            target.run("insert into @.notices select unnest($1::text[]) on conflict do nothing", new)
-    over = list(told - current.keys()) if complete else []
-    if over and (current or _send(config, "is well again", ["No problem remains."])):
-        target.run("delete from @.notices where problem = any ($1::text[])", over)
+            told = told.union(new)
+    # While a service is away, a problem that is not listed may merely be out of sight.
+    some_are_over = all(now.reachable.values()) and told - current.keys()
+    if some_are_over and (current or _send(config, "is well again", ["No problem remains."])):
+        told = told & current.keys()
+    return told
+
+
+def tell_once(config: Config, target: Database, now: Status) -> None:
+    """Once across all consumers and their restarts."""
+    with target.locked("notify", wait=False) as ours:
+        if ours:
+            before = set(target.column("select problem from @.notices"))
+            if (after := tell(config, now, before)) != before:
+                target.run("delete from @.notices where problem <> all ($1::text[])", array(list(after)))
+                target.run("insert into @.notices select unnest($1::text[])", array(list(after - before)))
 
 
 def _send(config: Config, subject: str, lines: list[str]) -> bool:

@@ -1,9 +1,9 @@
 """`tieout reconcile`, and the same on a schedule: every table's verdict, and the outbox audit."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from datetime import UTC, datetime
 from uuid import UUID
 
 import msgspec
@@ -23,8 +23,6 @@ from tieout.sources import logs
 from tieout.store import registry, state, verdicts
 from tieout.store.verdicts import Verdict
 from tieout.tables import Settings
-
-log = logging.getLogger(__name__)
 
 _SHOWN_EVENTS = 10_000
 
@@ -49,31 +47,35 @@ class Report(Struct):
         )
 
 
-def register(config: Config, source: Database, target: Database) -> None:
-    """With no stream there is no set-up: tables are looked up afresh. With none listed, all that both sides have."""
+def register(config: Config, source: Database, target: Database) -> dict[str, str]:
+    """With no stream there is no set-up: tables are looked up afresh. With none listed, all that both sides have.
+
+    Returns those of them that cannot be compared, with the reason.
+    """
+    unfit = {}
     if not config.tables:
         common = sorted(set(catalog.table_names(source)) & set(catalog.table_names(target)))
-        config = msgspec.structs.replace(
-            config, tables={name: Settings() for name in common if _comparable(source, target, name)}
-        )
-        if not config.tables:
+        if not common:
             raise ConfigError(
-                "The source and the target have no table in common that can be compared. List them under [tables]."
+                "The source and the target have no table in common. List them under [tables], with `target`."
             )
+        unfit = {name: reason for name in common if (reason := _obstacle(source, target, name))}
+        config = msgspec.structs.replace(config, tables={name: Settings() for name in common if name not in unfit})
     tables = wanted.from_source(config, source)
     shapes = [table.shape for table in tables]
     requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
-        replicas.sync(config, source, target, tables)
+        replicas.sync(config, source, target, tables, keep=unfit)
+    return unfit
 
 
-def _comparable(source: Database, target: Database, name: str) -> bool:
+def _obstacle(source: Database, target: Database, name: str) -> str | None:
     try:
-        mapping.plan(name, Settings(), catalog.require(source, name), catalog.require(target, name))
+        table = mapping.plan(name, Settings(), catalog.require(source, name), catalog.require(target, name))
+        requirements.refuse(requirements.source_for_reading(source, [table.source]))
     except ConfigError as error:
-        log.warning("%s is left out. %s", name, error)
-        return False
-    return True
+        return f"{error} To leave it out, list the tables that you want under [tables]."
+    return None
 
 
 def reconcile(
@@ -85,6 +87,7 @@ def reconcile(
 ) -> Report:
     with closing(Reconciler(config, stop)) as reconciler:
         source, target, obstacle = reconciler.source, reconciler.target, None
+        unfit: dict[str, str] = {}
         if config.kafka:
             state.read(target)
             try:
@@ -94,18 +97,21 @@ def reconcile(
             except Gap as gap:
                 obstacle = str(gap)
         else:
-            register(config, source, target)
-        tables = [registry.require(target, name) for name in dict.fromkeys(names)] or list(
-            registry.read(target).values()
-        )
-        requests = {table.name: request(target, table.name) for table in tables}
-        for table in tables:
-            if requests[table.name].repair and not config.kafka:
-                requirements.refuse(requirements.replica(target, table.spec.target))
-        report = Report(verdicts.next_run(target))
-        for name, asked in requests.items():
-            report.tables.append(reconciler.reconcile(name, report.run, asked, obstacle))
-            on_verdict(report.tables[-1])
+            unfit = register(config, source, target)
+        known, report = registry.read(target), Report(verdicts.next_run(target))
+        for name in set(names) - unfit.keys():
+            registry.require(target, name)
+        for name in dict.fromkeys(names or [*known, *unfit]):
+            if name in known:
+                asked = request(target, name)
+                if asked.repair and not config.kafka:
+                    refusal = next(requirements.replica(target, known[name].spec.target), None)
+                    asked = msgspec.structs.replace(asked, refusal=refusal)
+                verdict = reconciler.reconcile(name, report.run, asked, obstacle or unfit.get(name))
+            else:
+                verdict = Verdict(report.run, name, datetime.now(UTC), "unverified", unfit[name])
+            report.tables.append(verdict)
+            on_verdict(verdict)
         return report
 
 

@@ -40,6 +40,8 @@ class Redone(Struct):
 
 def rederive(config: Config, name: str) -> Redone:
     """Project every image of the ledger again. Each page has the table to itself, so the stream runs in between."""
+    if config.kafka is None:
+        raise ConfigError("With no stream, the ledger has no images to rebuild from. Use: tieout reconcile --repair")
     result, after, reported = Redone(), None, time.monotonic()
     with Applier(config) as applier:
         state.read(applier.db)

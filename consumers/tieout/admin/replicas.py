@@ -24,7 +24,12 @@ from tieout.tables import Table
 
 
 def sync(
-    config: Config, source: Database | None, target: Database, tables: list[Wanted], adopt: Collection[str] = ()
+    config: Config,
+    source: Database | None,
+    target: Database,
+    tables: list[Wanted],
+    adopt: Collection[str] = (),
+    keep: Collection[str] = (),
 ) -> list[str]:
     """Do it, in the caller's transaction, and say what was done."""
     done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
@@ -41,7 +46,7 @@ def sync(
     for table in tables:
         with _blaming(table.name):
             done += _sync_one(config, source, target, table, known.get(table.name), adopt=table.name in adopt)
-    for name in known.keys() - {table.name for table in tables}:
+    for name in known.keys() - {table.name for table in tables} - set(keep):
         if not known[name].removed:
             registry.remove(target, known[name])
             state.lift(target, table_stream(name))
@@ -119,7 +124,8 @@ def _plan(config: Config, source: Database | None, target: Database, table: Want
         requirements.refuse(requirements.replica(target, relation.shape))
         plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
         alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
-        create.copy_types(source or target, target, plan.source, alike)
+        computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])
+        create.copy_types(source or target, target, plan.source, alike + computed)
     if table.settings.kind != "trigger":
         envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
     return plan

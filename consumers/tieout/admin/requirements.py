@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError
-from tieout.pg import catalog
+from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, quote
+from tieout.sources import capture
 from tieout.tables import Shape
 
 
@@ -75,6 +77,19 @@ def source_for_installing(source: Database, config: Config, shapes: list[Shape])
         owner = "select pg_has_role(relowner, 'usage'), relowner::regrole::text from pg_class where oid = $1::regclass"
         if catalog.may(source, shape, "select") and not (found := source.rows(owner, catalog.qualified(shape))[0])[0]:
             yield f"Only the owner of {shape} can enable triggers on it. Run GRANT {found[1]} TO {_role(source)}, {dba}"
+
+
+def triggers(source: Database, tables: list[Wanted]) -> Iterator[str]:
+    known = capture.captured(source)
+    for table in tables:
+        shape, key = mapping.source_side(table.name, table.settings, table.relation)
+        found = capture.triggers_of(table.name, shape, known)
+        if table.settings.kind == "trigger" and not (found and found.sends(table.settings, shape, key)):
+            yield (
+                f"The triggers on {table.name} are missing, or do not send the key "
+                "and columns that tieout.toml asks for. "
+                "Run `tieout setup`, or have a DBA apply: tieout sql install"
+            )
 
 
 def outbox(shape: Shape) -> Iterator[str]:

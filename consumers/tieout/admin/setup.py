@@ -18,7 +18,7 @@ from tieout.kafka.cluster import Cluster
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
 from tieout.sources import capture
-from tieout.store import registry, state
+from tieout.store import progress, registry, state
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +90,8 @@ class Setup:
         if capture.installed_format(source, self.config.capture_schema) is None and "source" not in self.parts:
             raise ConfigError("The source's part is not installed. Have a DBA apply: tieout sql install")
         sql.table_calls(self.config, source, self.tables)
+        if "source" not in self.parts:
+            refuse(requirements.triggers(source, self.tables))
 
     def _check_streams(self, source: Database, cluster: Cluster) -> None:
         config = self.config
@@ -215,6 +217,11 @@ class Setup:
         skip = {"connector"} - self.parts
         with contextlib.suppress(TieoutError, psycopg.Error):  # the first error is the one to show
             teardown.remove(self.config, lambda _: None, skip=skip, keep_topics=old_topics, keep_state=self._had_state)
+            if self.target and self._had_state:  # it goes back to what it was doing with no capture
+                self.target.run("update @.pipeline set source = null")
+                self.target.run("update @.tables set captured = false where spec #>> '{settings,topic}' is null")
+                for topic in self.config.own_topics:
+                    progress.forget(self.target, topic)
             for name in new_tables:
                 if self.target and (relation := catalog.find(self.target, name)):
                     self.target.run(f"drop table {catalog.qualified(relation.shape)}")

@@ -32,6 +32,8 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
         requirements.refuse(requirements.outbox(shape))
         script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(shape))
         calls[f"publish what is inserted into {config.source.outbox}"] = script
+    elif source.value("select exists (select from pg_trigger where tgname = $1)", f"{config.slot}_forward"):
+        calls["publish no other outbox"] = capture.script(config, "adopt_outbox.sql", outbox="")
     return calls
 
 
@@ -57,7 +59,10 @@ def install(config: Config, source: Database) -> str:
 
 def uninstall(config: Config) -> str:
     slots = f"from pg_replication_slots where slot_name in ({literal(config.slot)}, {literal(config.wal_slot)})"
-    first = f"-- Delete the connector first: tieout teardown --skip source\nselect pg_drop_replication_slot(slot_name)\n{slots};\n\n"
+    first = (
+        "-- Delete the connector first: tieout teardown --skip source\nselect "
+        f"pg_drop_replication_slot(slot_name)\n{slots};\n\n"
+    )
     return _head(config, "Removes") + first + _transaction(capture.script(config, "uninstall.sql"))
 
 

@@ -13,8 +13,9 @@ from tieout.errors import Gap, Outage, TieoutError
 from tieout.jobs import inputs, watch
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
+from tieout.messages import Partition
 from tieout.pg.db import Database, source_of, target_of
-from tieout.retry import summary
+from tieout.retry import summary, wait_until
 from tieout.sources import capture, logs
 from tieout.store import held, inbox, progress, registry, state, verdicts
 from tieout.store.held import Group
@@ -120,8 +121,6 @@ class Inspector:
                         if found.state != "RUNNING":
                             now.add("connector", connector.trouble(connect, found))
         rows = [row for row in rows if row.topic not in config.foreign_topics]
-        if self._target and not rows and not now.consumers and (lag := sum(p.lag or 0 for p in now.partitions)):
-            now.add("behind", f"{lag:,} records wait, and no consumer is running. Start one with: tieout run")
         if rows:
             _judge_heartbeat(now, rows)
         return now
@@ -174,6 +173,32 @@ class Inspector:
                 partition.lag_seconds = _age(now, row.reached_at) if partition.lag else 0
         if target:
             inputs.verify(self.config, cluster, target)
+            self._judge_foreign(now, target, ends)
+
+    def _judge_foreign(self, now: Status, target: Database, ends: dict[Partition, int]) -> None:
+        """With no heartbeat, an old last message may only mean a quiet topic. Then a consumer catches up at once."""
+        old = {
+            (p.topic, p.partition)
+            for p in now.partitions
+            if p.topic in self.config.foreign_topics
+            and p.lag
+            and (p.lag_seconds is None or p.lag_seconds > SILENT_SECONDS)
+        }
+
+        def behind() -> list[str]:
+            return [
+                r.topic
+                for r in progress.read(target)
+                if (at := (r.topic, r.partition)) in old and r.next_offset < ends[at]
+            ]
+
+        if old and not wait_until(lambda: not behind(), 2 if now.consumers else 0) and (topics := behind()):
+            remedy = (
+                "See the consumers' logs, or start more of them."
+                if now.consumers
+                else "Start a consumer with: tieout run"
+            )
+            now.add("behind", f"The target is behind on {topics[0]}. {remedy}")
 
 
 @contextlib.contextmanager

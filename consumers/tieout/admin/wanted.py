@@ -33,14 +33,17 @@ def expand(config: Config, names: Collection[str]) -> dict[str, Settings]:
     """The configuration's tables, with each pattern replaced by those of `names` that it matches."""
     named = {name: settings for name, settings in config.tables.items() if "*" not in name}
     taken = set(map(catalog.split, named))
-    matched = {
-        name: msgspec.structs.replace(
-            settings, target=settings.target and settings.target.replace("*", catalog.split(name)[1])
-        )
-        for pattern, settings in config.tables.items()
-        for name in names
-        if "*" in pattern and _matches(pattern, name) and catalog.split(name) not in taken
-    }
+    matched: dict[str, Settings] = {}
+    for name in names:
+        patterns = [pattern for pattern in config.tables if "*" in pattern and _matches(pattern, name)]
+        if patterns and catalog.split(name) not in taken:
+            settings = config.tables[patterns[0]]
+            if others := [pattern for pattern in patterns if config.tables[pattern] != settings]:
+                raise ConfigError(
+                    f"Both {patterns[0]!r} and {others[0]!r} match {name}. Narrow one, or list the table itself."
+                )
+            target = settings.target and settings.target.replace("*", catalog.split(name)[1])
+            matched[name] = msgspec.structs.replace(settings, target=target)
     return matched | named
 
 

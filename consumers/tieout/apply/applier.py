@@ -64,6 +64,7 @@ class Applier:
         self.db = target_of(config, _SESSION | idle, writes=True)
         self.replicas: dict[str, Replica] = {}
         self._decoders = records.decoders(config, ())
+        self.halted_here: set[str] = set()  # streams that this process's own code has halted
         self._policy = Policy(config)
 
     def __enter__(self) -> Self:
@@ -190,6 +191,7 @@ class Applier:
 
     def _report(self, tx: Transaction) -> None:
         metrics.count_messages(tx.counts)
+        self.halted_here.update(tx.new_halts)
         for stream, cause in tx.new_halts.items():
             log.error("Halted %s: %s", stream, cause)
         for table, fields in tx.new_fields.items():

@@ -96,7 +96,7 @@ class Batch:
             is_pointer = isinstance(message, Change) and message.kind == "oversize"
             pending.append(_follow(message, fetch) if isinstance(message, Change) and is_pointer else message)
             if is_pointer or place == len(self.messages):
-                part = Batch(pending, dict(starts))
+                part = Batch(pending, None if self.starts is None else dict(starts))
                 yield part
                 starts |= part.ends()
                 pending = []

@@ -106,6 +106,8 @@ class HandlerRunner:
         try:
             if isinstance(message, Change):
                 handler: Handler | None = self.app.change_handlers[message.table]
+            elif message.flaw:
+                raise BadMessage(message.flaw)
             else:
                 handler = self.app.handler_for(message.aggregate, message.type)
             if handler is None:
@@ -139,7 +141,9 @@ class HandlerRunner:
                     tx.count(stream, "applied" if stream.startswith("aggregate") else "handled", count)
                 continue
             culprit, error = failure
-            for call in chunk:  # a handler may have changed the payload that it was given
+            for call in chunk[
+                : None if culprit is None else culprit + 1
+            ]:  # a handler may have changed the payload that it was given
                 call.argument = self._argument(call.handler, call.message)
             if culprit is None:
                 chunks.extendleft([chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]])

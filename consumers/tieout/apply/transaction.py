@@ -37,6 +37,7 @@ class Transaction:
         self.policy = policy
         self.suspicion = suspicion
         self.trace = trace
+        self.policed = self.is_first_try  # whether a failure can halt the pipeline
         self.floors: dict[str, int] = {}
         self.halts: dict[str, str] = {}
         self.new_halts: dict[str, str] = {}
@@ -55,7 +56,7 @@ class Transaction:
             self.counts[stream, outcome] += messages
 
     def fail(self, letter: Hold) -> None:
-        if self.is_first_try:
+        if self.policed:
             self.policy.admit(letter)
         letter.trace_id = self.trace.note(letter.message, "parked")
         self.holds.append(letter)

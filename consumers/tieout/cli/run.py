@@ -53,17 +53,22 @@ def run(
 
 
 @commands.command()
-def heal(config: ConfigFile = DEFAULT_CONFIG) -> None:
+def heal(
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on past messages that cannot be recovered.")
+    ] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
     """Recover from a lost slot, expired offsets or a restore."""
     from tieout.admin.heal import heal
     from tieout.runtime.handlers import load_app
     from tieout.runtime.pipeline import Pipeline
 
     loaded = load(config)
-    heal(loaded, load_app(loaded), did)
+    heal(loaded, load_app(loaded), did, accept_loss=accept_loss)
     if loaded.target and (problems := Pipeline(loaded, stop_on_signal()).run_until_idle()):
         fail("\n".join(problem.text for problem in problems), 1)
-    say(f"{loaded.name} is whole again.")
+    say(f"{loaded.name} is healed.")
 
 
 @commands.command()

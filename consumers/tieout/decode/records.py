@@ -48,8 +48,9 @@ def _event(record: Record) -> RawEvent | Change:
     headers: dict[str, Any] = dict(record.headers() or ())
     if headers["kind"] == b"marker":
         return _change(record.value() or b"")
+    flaw = None
     if headers["v"] != b"1" or headers["kind"] != b"event":
-        raise ValueError(f"it is a {headers['kind'].decode()!r} of format {headers['v'].decode()}; upgrade tieout")
+        flaw = f"This tieout cannot read a {headers['kind'].decode()!r} of format {headers['v'].decode()!r}. Upgrade it"
     traceparent = headers.get("traceparent")
     at = msgspec.convert(headers["at"].decode(), datetime)
     if at.tzinfo is None:
@@ -63,6 +64,7 @@ def _event(record: Record) -> RawEvent | Change:
         at,
         traceparent and traceparent.decode(),
         record,
+        flaw,
     )
 
 

@@ -6,6 +6,7 @@ notices, and only rows that it has accounted for are ever pruned.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from uuid import UUID
 
 from msgspec import Struct, field
@@ -42,15 +43,32 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
         if len(missing.events) > _MOST_MISSING:
             break
     for changes in logs.changes(source, since, seen):
-        latest: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
-        for xid, version, table, key in sorted(changes, key=lambda change: change[1]):
-            latest[table][key] = (version, xid)
-        replicas = registry.read(target)
-        for table in latest.keys() & {name for name, r in replicas.items() if r.spec.settings.kind == "trigger"}:
-            missing.changes += _lost(target, replicas[table], latest[table])
+        by_table = defaultdict(list)
+        for change in sorted(changes, key=itemgetter(1)):
+            by_table[change[2]].append(change)
+        for name, replica in registry.read(target).items():
+            if name in by_table and replica.spec.settings.kind == "trigger":
+                lost = set(_lost(target, replica, {key: (version, xid) for xid, version, _, key, _ in by_table[name]}))
+                missing.changes += lost.union(_unhandled(target, replica, by_table[name]))
         if len(missing.changes) > _MOST_MISSING:
             break
     return missing
+
+
+def _unhandled(
+    target: Database, replica: Replica, changes: list[tuple[int, int, str, str, str]]
+) -> list[tuple[int, int, str]]:
+    """A later change makes up for a lost one in the replica, but not to a handler."""
+    if not replica.handled:
+        return []
+    rows = {
+        UUID(id): (version, xid, name)
+        for xid, version, name, key, id in changes
+        if logs.row_key(name, key) and version > replica.born
+    }
+    lacking = inbox.lacks(target, list(rows))
+    lacking -= held.known_ids(target, list(lacking)) if lacking else set()
+    return [rows[event_id] for event_id in inbox.lacks(target, list(lacking))]  # again: one may just have been released
 
 
 def _lost(target: Database, replica: Replica, latest: dict[str, tuple[int, int]]) -> Iterator[tuple[int, int, str]]:
@@ -102,10 +120,10 @@ def record(config: Config, source: Database, target: Database, seen: Snapshot, m
 
 
 def mend(config: Config, source: Database, applier: Applier, target: Database, seen: Snapshot) -> Iterator[Missing]:
-    """Deliver until nothing is missing, or nothing more can be done. Yields each lot that it has delivered."""
+    """Deliver until nothing is missing, or nothing more can be done. Yields each lot before it delivers it."""
     last = None
     while (missing := find(config, source, target, seen, whole_outbox=True)) and missing != last:
-        deliver(config, source, applier, missing)
         yield missing
+        deliver(config, source, applier, missing)
         last = missing
     record(config, source, target, seen, missing)

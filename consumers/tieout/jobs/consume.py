@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _BATCH_RECORDS = 10_000
 _BATCH_BYTES = 12_000_000
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
+_QUIET_SECONDS = 2
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
 
 
@@ -62,6 +63,7 @@ class Consumer:
         self._replicas: object = None
         self._decoders: Decoders = {}
         self._handler_limit = 8
+        self._placed_at = 0.0
         self.announced: object = None  # the connection on which fences can see us
 
     @property
@@ -144,8 +146,11 @@ class Consumer:
             else:
                 self._finish_writing()
                 self._place()
-        except BaseException:
+        except BaseException as error:
             self._reader.placed = False
+            if is_outage(error) and not isinstance(error, progress.Moved):
+                self.waiting = True
+                metrics.outages.inc()
             raise
 
     def _advance(self) -> None:
@@ -159,6 +164,8 @@ class Consumer:
                 return
             if not batch.messages and self._reader.placed:
                 batch.steps = self._empty_steps()
+        if not batch.steps and self._reader.placed and time.monotonic() - self._placed_at > _QUIET_SECONDS:
+            self.waiting = False  # nothing has come to be written, and nothing has failed
         if batch.steps and self._reader.placed and not self.stop.is_set():
             self._positions |= batch.ends()
             self._writing = self._writer.submit(self._write, batch, handled)
@@ -201,7 +208,7 @@ class Consumer:
         return Batch(messages, dict(self._positions)).prepare(self._applier.replicas), handled
 
     def _place(self) -> None:
-        self._ahead = []
+        self._ahead, self._placed_at = [], time.monotonic()
         self._follow(self._in_writer(self._inputs))
         if not self._reader.assigned:
             self._in_writer(self._announce)
@@ -225,9 +232,11 @@ class Consumer:
         """Between batches: release what can be, and notice a halt that another process has recorded."""
         self._announce()
         state.require_running(self._applier.db)
+        for halt in state.halts(self._applier.db):  # during a deployment, older code may have halted what ours can do
+            if halt.stream.startswith("aggregate ") and halt.stream not in self._applier.halted_here:
+                with self._applier.db.transaction():
+                    state.lift(self._applier.db, halt.stream)
         self._releaser.sweep(_BATCH_SECONDS)
-        if not self._reader.assigned:
-            self.waiting = False
         return self._inputs()
 
     def _announce(self) -> None:
@@ -262,8 +271,6 @@ class Consumer:
             self.alive_at = time.monotonic()
             self._reader.idle(0.1)
         if is_outage(error := future.exception()) and not isinstance(error, progress.Moved):
-            self.waiting = True
-            metrics.outages.inc()
             self._applier.db.close()  # after a failover the old session would stay read-only
         return future.result()
 

@@ -30,7 +30,7 @@ def follow(cluster: Cluster, target: Database, topic: Topic, *, from_end: bool =
 
 
 def follow_new(config: Config, cluster: Cluster, target: Database) -> None:
-    """Follow new topics from their oldest message. What a new table's own log topic holds, its first load will bring."""
+    """Follow new topics from their oldest message. What a table's own log topic holds, its first load will bring."""
     followed = {row.topic for row in progress.read(target)}
     logged = set(registry.marked_topics(target, config)) - set(config.own_topics)
     new = [name for name in registry.input_topics(target, config) if name not in followed]

@@ -22,7 +22,7 @@ def prune(config: Config, source: Database | None, target: Database | None, stop
     if source:
         drain(lambda: logs.prune_changelog(source, config, duration(keep.changelog)))
         drain(lambda: logs.prune_outbox(source, duration(keep.outbox), archive=keep.archive_outbox))
-    if target and (reached := target.value("select min(coalesce(fence_at, reached_at)) from @.progress")):
+    if target and (reached := target.value("select coalesce(min(fence_at), max(reached_at)) from @.progress")):
         # The horizon is in source time: behind the stream, and behind any event that the outbox could send again.
         before = reached - duration(keep.inbox)
         if source and (

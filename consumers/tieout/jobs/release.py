@@ -6,6 +6,7 @@ import time
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
+from tieout.errors import Halt
 from tieout.store import held
 from tieout.telemetry.traces import Tracer
 
@@ -16,7 +17,9 @@ _BLOCKED_SECONDS = 60
 
 
 class Releaser:
-    def __init__(self, applier: Applier, tracer: Tracer) -> None:
+    def __init__(self, applier: Applier, tracer: Tracer, *, replaying: bool = False) -> None:
+        """What a person replays may fail again freely. Anything else is failing for the first time."""
+        self._replaying = replaying
         self._applier = applier
         self._tracer = tracer
         self._after = 0
@@ -49,8 +52,12 @@ class Releaser:
             nonlocal last
             if not tx.db.try_lock(LOCK):
                 return
-            if not self._after:
-                held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS)
+            tx.policed = not self._replaying
+            parked = [] if self._after else held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS)
+            if parked and not self._applier.config.owner:
+                raise Halt(
+                    f"A change stays blocked: {parked[0]}. Mend the replica and restart, or set `owner` to park it."
+                )
             if records := held.take_releasable(tx.db, self._after, _ROWS, _BYTES):
                 batch = Batch(self._applier.decode(records))
                 tx.trace = self._tracer.batch(batch.messages)

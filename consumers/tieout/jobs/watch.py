@@ -115,7 +115,10 @@ def unloggable(name: str, settings: Settings, relation: Relation) -> Iterator[st
     shape, key = mapping.source_side(name, settings, relation)
     primary = next((unique.columns for unique in relation.unique_keys if unique.primary), ())
     if set(key) != set(primary) or not relation.logs_key:
-        yield f'capture = "wal" needs {name} keyed by its primary key, with REPLICA IDENTITY DEFAULT or FULL. Use triggers.'
+        yield (
+            f'capture = "wal" needs {name} keyed by its primary key, with REPLICA IDENTITY DEFAULT or FULL. '
+            "Use triggers."
+        )
     for column in shape.columns:
         if reason := unsupported(column):
             yield f'capture = "wal" cannot copy {name}.{column.name} exactly: {reason}. Exclude it, or use triggers.'

@@ -130,7 +130,7 @@ def may(db: Database, shape: Shape, privilege: str) -> bool:
     if privilege in ("delete", "trigger"):
         return bool(db.value("select has_table_privilege($1, $2)", qualified(shape), privilege))
     each = "select bool_and(has_column_privilege($1, name, $2)) from unnest($3::text[]) as name"
-    return bool(db.value(each, qualified(shape), privilege, shape.names))
+    return bool(db.value(each, qualified(shape), privilege, shape.names + ["xmin"] * (privilege == "select")))
 
 
 def estimate(db: Database, shape: Shape) -> tuple[int, int]:

@@ -63,9 +63,10 @@ def copy_types(source: Database, target: Database, shape: Shape, columns: list[s
                 target.run(statement)
         elif labels:
             known = target.column("select enumlabel::text from pg_enum where enumtypid = $1::regtype", name)
-            for label in labels:
+            for place, label in enumerate(labels):
                 if known and label not in known:
-                    target.run(f"alter type {name} add value {literal(label)}")
+                    following = next((f" before {literal(later)}" for later in labels[place:] if later in known), "")
+                    target.run(f"alter type {name} add value {literal(label)}{following}")
     for column in map(shape.column, columns):
         # Only a nondeterministic collation changes which values are equal; any other can be done without.
         if column.collation and not _has_collation(target, column):

@@ -33,6 +33,7 @@ _PINNED = {
     "default_transaction_isolation": "read committed",
     "jit": "off",
 }
+_LONGEST_CACHED = 8000  # a longer statement has its values in it, and will not come again
 _CONNECTION_DEFAULTS = {
     "connect_timeout": "10",
     "keepalives_idle": "15",
@@ -149,7 +150,7 @@ class Database:
         self.run("release attempt")
 
     def roll_back_to(self, savepoint: str) -> bool:
-        """Whether it could be done. If not, the transaction or the connection is gone, and the next statement says so."""
+        """Whether it could be done. If not, the transaction or the connection is gone."""
         with contextlib.suppress(psycopg.OperationalError):
             result = self.conn.pgconn.exec_(f"rollback to {savepoint}; release {savepoint}".encode())
             return result.status == psycopg.pq.ExecStatus.COMMAND_OK
@@ -163,7 +164,8 @@ class Database:
             yield
 
     def text(self, statement: str) -> bytes:
-        return _in_schema(statement, self.schema)
+        fill = _in_schema if len(statement) < _LONGEST_CACHED else _in_schema.__wrapped__
+        return fill(statement, self.schema)
 
     def run(self, statement: str, *parameters: Any) -> psycopg.RawCursor[Any]:
         return psycopg.RawCursor(self.conn, row_factory=tuple_row).execute(self.text(statement), parameters or None)
@@ -216,7 +218,7 @@ class Database:
 _SCHEMA_MARK = re.compile(r"""E'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|--[^\n]*|(@\.)""")
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _in_schema(statement: str, schema: str) -> bytes:
     return _SCHEMA_MARK.sub(lambda found: f"{quote(schema)}." if found[1] else found[0], statement).encode()
 

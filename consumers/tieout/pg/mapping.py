@@ -29,7 +29,14 @@ def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape,
             f"[tables.{name}] excludes {excluded.pop()}, which is part of its key. Take it out of exclude."
         )
     kept = tuple(column for column in source.shape.columns if column.name not in settings.exclude)
-    return msgspec.structs.replace(source.shape, columns=kept, has_foreign_keys=False), key
+    return msgspec.structs.replace(
+        source.shape, columns=kept, has_foreign_keys=False, key_order=_indexed(key, source)
+    ), key
+
+
+def _indexed(key: tuple[str, ...], relation: Relation) -> tuple[str, ...]:
+    index = next(unique.columns for unique in relation.unique_keys if set(unique.columns) <= set(key))
+    return (*index, *(name for name in key if name not in index))
 
 
 def _key(name: str, settings: Settings, source: Relation) -> tuple[str, ...]:
@@ -76,7 +83,22 @@ def onto(name: str, settings: Settings, shape: Shape, key: tuple[str, ...], targ
     writable = [column.name for column in target.shape.columns if not column.generated]
     offered = {column: column for column in shape.names} | settings.columns
     mapping = {column: offered[column] for column in writable if column in offered and column != settings.mark_deleted}
-    table = Table(name, settings, shape, target.shape, key, _target_key(name, key, mapping, target), mapping)
+    target_key = _target_key(name, key, mapping, target)
+    replica = msgspec.structs.replace(target.shape, key_order=_indexed(target_key, target))
+    table = Table(name, settings, shape, replica, key, target_key, mapping)
+    for copy, origin in mapping.items():
+        type = replica.column(copy).base
+        parsed_loosely = type.startswith(("date", "time", "real", "double"))
+        if (
+            table.is_plain(copy)
+            and shape.column(origin).category == "S"
+            and parsed_loosely
+            and shape.origin == "catalog"
+        ):
+            raise ConfigError(
+                f"{name}.{origin} is text, and reading it as {type} can drop part of it. "
+                f'If you mean to, say so in [tables.{name}]: columns = {{ {copy} = "{origin}::{type}" }}'
+            )
     for column in target.shape.columns:
         if not (
             column.name in mapping or column.nullable or column.has_default or column.name == settings.mark_deleted

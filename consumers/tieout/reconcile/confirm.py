@@ -29,7 +29,7 @@ class Diverged(Struct):
         return "extra" if self.candidate.source is None else "missing" if self.candidate.target is None else "changed"
 
 
-def _differ(source: Seen | None, target: Seen | None) -> bool:
+def differ(source: Seen | None, target: Seen | None) -> bool:
     return (source and source.hash) != (target and target.hash)
 
 
@@ -73,7 +73,7 @@ class Confirmer:
             found = [
                 Diverged(candidate._replace(source=seen, target=copy), version, max(version or 0, floor))
                 for candidate, seen, (copy, version) in zip(page, self.source.look(keys), before, strict=True)
-                if _differ(seen, copy)
+                if differ(seen, copy)
             ]
             if not found:
                 return []
@@ -138,9 +138,9 @@ class Confirmer:
                 still, moving = [], []
                 for was, seen, (copy, version) in zip(page, self.source.look(keys), copies, strict=True):
                     now = was._replace(source=seen, target=copy)
-                    if _differ(seen, copy) and now == was:
+                    if differ(seen, copy) and now == was:
                         still.append(Diverged(now, version, max(version or 0, floor)))
-                    elif _differ(seen, copy):
+                    elif differ(seen, copy):
                         moving.append(now)
                 comparison.look_again(moving)
                 self.unconfirmed += len(moving)

@@ -1,18 +1,18 @@
 """Repairs diverged rows through the one write path, and records each as it was."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
-from tieout.messages import Change
+from tieout.messages import Change, key_text
 from tieout.pg.arrays import array
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote
-from tieout.reconcile.confirm import Diverged
+from tieout.reconcile.confirm import Diverged, differ
 from tieout.reconcile.sides import Side, key_casts
 from tieout.sources import postgres
-from tieout.store.held import Hold
 from tieout.store.ledger import REPAIRED
 from tieout.store.registry import Replica
 
@@ -23,7 +23,7 @@ class Repairer:
         self._source, self._target = sides
         self.repaired = 0
         self.overtaken = 0  # keys that changed again first, and were left to the stream
-        self.failure: Hold | None = None
+        self.failure: str | None = None
 
     def repair(self, diverged: list[Diverged]) -> None:
         name = self._replica.name
@@ -48,30 +48,48 @@ class Repairer:
     def _write(self, pairs: list[tuple[Diverged, Change]]) -> None:
         if not pairs:
             return
-        name = self._replica.name
-        still: list[tuple[Diverged, Change]] = []
+        name, ledger = self._replica.name, self._replica.ledger
+        overtaken = repaired = 0
 
         def work(tx: Transaction) -> None:
+            nonlocal overtaken, repaired
             self._applier.lock(tx, [name], [name])
             keys = [change.key for _, change in pairs]
-            now = zip(
-                self._target.look(keys, tx.db, "for update"), self._replica.ledger.versions(tx.db, keys), strict=True
-            )
-            unmoved = {
-                change.key: (one, change)
-                for (one, change), seen in zip(pairs, now, strict=True)
-                if seen == (one.candidate.target, one.version) and one.stamp >= tx.floors[name]
-            }
-            still[:] = unmoved.values()
+            still, overtaken, repaired = {}, 0, 0
+            for (one, change), seen, version in zip(
+                pairs, self._target.look(keys, tx.db, "for update"), ledger.versions(tx.db, keys), strict=True
+            ):
+                if version != one.version or one.stamp < tx.floors[name]:
+                    overtaken += 1
+                elif seen == one.candidate.target:
+                    still[change.key] = (one, change)
+                else:
+                    self._fail(change.key, "something else has just written to it. Run it again")
             if still:
-                ids = self._record(tx.db, still)
-                self._applier.write(tx, Batch([change for _, change in still]))
-                self._seal(tx, dict(zip((change.key for _, change in still), ids, strict=True)))
+                ids = self._record(tx.db, list(still.values()))
+                self._applier.write(tx, Batch([change for _, change in still.values()]))
+                self._seal(tx, dict(zip(still, ids, strict=True)))
+                repaired = self._verify(tx, [one for one, _ in still.values()])
 
-        holds = self._applier.transact("repair", work).holds
-        self.overtaken += len(pairs) - len(still)
-        self.repaired += len(still) - len(holds)
-        self.failure = self.failure or next(iter(holds), None)
+        self._applier.transact("repair", work)
+        self.overtaken += overtaken
+        self.repaired += repaired
+
+    def _verify(self, tx: Transaction, written: list[Diverged]) -> int:
+        """How many of the rows now are what the source had."""
+        for hold in tx.holds:
+            self._fail([hold.message.ordering_key], (hold.error or hold.cause).splitlines()[0])
+        now = self._target.look([one.candidate.key for one in written], tx.db)
+        wrong = [one for one, seen in zip(written, now, strict=True) if differ(one.candidate.source, seen)]
+        for one in wrong:
+            self._fail(
+                one.candidate.key,
+                "it still differs once written. Look for a trigger on the replica, or check the mapping",
+            )
+        return len(written) - len(wrong)
+
+    def _fail(self, key: Sequence[str], why: str) -> None:
+        self.failure = self.failure or f"Key {key_text(key)} cannot be repaired: {why}."
 
     def _record(self, db: Database, pairs: list[tuple[Diverged, Change]]) -> list[int]:
         """Keep the rows and their ledger entries as they are, and return the records' ids."""

@@ -9,6 +9,8 @@ from tieout.config import Reconcile
 from tieout.pg.db import Database
 from tieout.reconcile.table import Request
 from tieout.store import verdicts
+from tieout.store.registry import Replica
+from tieout.store.verdicts import Verdict
 from tieout.tables import duration
 
 
@@ -28,3 +30,15 @@ def request_for(settings: Reconcile, target: Database, table: str) -> Request:
     slack = min(timedelta(hours=1), (upcoming - now) / 2)  # runs start a little after their time
     full = last is None or upcoming - slack > last + duration(settings.full_every)
     return Request(settings.repair, full, settings.delete_unknown, duty=settings.duty)
+
+
+def wants_another_look(replica: Replica, last: Verdict | None, retry_after: float, repairs: bool) -> bool:
+    """A new doubt is settled at once. A check that failed is tried again after a rest that grows with its length."""
+    if last and last.verdict == "unverified":
+        rest = retry_after * max(1, last.seconds / 6)
+        if (datetime.now(UTC) - last.at).total_seconds() >= rest + last.seconds:
+            return True
+    if replica.doubt is None or replica.doubted_at is None:
+        return False
+    # A doubt outlives a run that found differences and was not asked to repair them.
+    return last is None or last.at <= replica.doubted_at or (repairs and last.verdict == "diverged")

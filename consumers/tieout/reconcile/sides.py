@@ -8,7 +8,7 @@ from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
-from tieout.store.projection import live
+from tieout.store.projection import live, narrows
 from tieout.tables import NUMBERS, Table
 
 _PAGE_ROWS = 250_000
@@ -45,6 +45,7 @@ class Side:
     values: dict[str, Value]  # by the replica's column names
     present: str  # the condition that a row counts
     seed: int
+    order: Sequence[str] = ()  # the key, as its index has it
     window: str = "true"
     same_encoding: bool = True
 
@@ -66,7 +67,7 @@ class Side:
 
     def pages(self) -> Iterator[str]:
         """Conditions that cut the rows into ranges of this side's own key order, so that no statement runs for long."""
-        key, past = quote_all(self.key), "true"
+        key, past = quote_all(self.order), "true"
         while True:
             select = (
                 f"select {key} from {self.relation} where {past} and {self.window} "
@@ -78,6 +79,12 @@ class Side:
             if not row:
                 return
             past = f"({key}) >= {bound}"
+
+    def has_null_key(self, nullable: Sequence[str]) -> bool:
+        tests = " or ".join(f"{quote(name)} is null" for name in nullable)
+        return bool(
+            tests and self.db.value(f"select exists (select from {self.relation} where ({tests}) and {self.present})")
+        )
 
     def by_keys(self, columns: str, lock: str = "") -> str:
         """For each key in the first parameters, in order, these columns of its row, or NULLs, whatever the window."""
@@ -114,6 +121,7 @@ def both(table: Table, source: Database, target: Database, seed: int, since: str
         target, relation, table.target_key, key_casts(table), printed, table.target_key, copies, live(table), seed
     )
     same_encoding = source.value("show server_encoding") == target.value("show server_encoding")
+    left.order, right.order = table.source.key_order, table.target.key_order
     for side in (left, right):
         side.same_encoding = same_encoding
         if since and (column := lookback_column(table)):
@@ -142,7 +150,7 @@ def _comparable(table: Table, name: str) -> tuple[Value, Value]:
         left, right, type = origin, copy, source.base
     elif {source.base, target.base} <= NUMBERS:
         left, right, type = f"trim_scale({origin}::text::numeric)", f"trim_scale({copy}::text::numeric)", "numeric"
-    elif source.category == target.category == "D":
+    elif narrows(source, target):
         left, right, type = origin, f"{copy}::text::{source.base}", source.base
     else:
         text = f"(case when num_nulls({origin}) = 0 then concat({origin}) end)"  # as the ledger has it: t, not true

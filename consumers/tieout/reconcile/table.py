@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
-from datetime import UTC, datetime
 
 import psycopg
 from msgspec import Struct
@@ -42,6 +41,7 @@ class Request(Struct, frozen=True):
     delete_unknown: bool = True  # extra rows that tieout never wrote
     mass_delete: bool = False
     duty: float = 1
+    refusal: str | None = None  # why it may not repair after all
 
 
 class Reconciler:
@@ -61,7 +61,7 @@ class Reconciler:
         with self._work.locked(f"reconcile {name}"):
             began, started_at = time.monotonic(), self.target.value("select clock_timestamp()")
             replica = registry.require(self.target, name)
-            verdict = Verdict(run, name, datetime.now(UTC), by=replica.spec.settings.reconcile.by)
+            verdict = Verdict(run, name, started_at, by=replica.spec.settings.reconcile.by)
             try:
                 if obstacle := obstacle or self._obstacle(replica):
                     verdict.summary = obstacle
@@ -110,7 +110,7 @@ class Reconciler:
         )
         comparison.run()
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
-        refusal = _mass_delete(comparison) if request.repair and not request.mass_delete else None
+        refusal = request.refusal or (_mass_delete(comparison) if request.repair and not request.mass_delete else None)
         confirmer = Confirmer(self.config, replica, sides, self.stop)
         repairer = Repairer(self._applier, replica, sides, verdict.run)
         kinds: Counter[str] = Counter()
@@ -137,13 +137,15 @@ class Reconciler:
                 "To delete them: tieout reconcile --repair"
             )
         if repairer.failure:
-            hold = repairer.failure
-            verdict.notes.append(
-                f"Key {hold.message.ordering_key} cannot be repaired: {(hold.error or hold.cause).splitlines()[0]}."
-            )
+            verdict.notes.append(repairer.failure)
         if confirmer.unconfirmed:
             verdict.notes.append(f"{confirmer.unconfirmed:,} keys could not be confirmed. {confirmer.obstacle}")
         unsure = bool(confirmer.unconfirmed)
+        if sides[1].has_null_key([name for name in table.target_key if table.target.column(name).nullable]):
+            verdict.notes.append(
+                "The replica has rows with a NULL in their key, which cannot be compared. Delete them."
+            )
+            unsure = True
         # The stream's rewriting a key mends it only if that change went in, and only the stream can be trusted to.
         if (confirmer.overtaken or repairer.overtaken) and (not self.config.kafka or self._has_held(table.name)):
             verdict.notes.append("Some keys changed while they were being checked. Run it again.")

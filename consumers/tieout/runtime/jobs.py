@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 import psycopg
 
@@ -19,6 +18,7 @@ from tieout.config import Config
 from tieout.errors import Halt, TieoutError
 from tieout.jobs import audit, inputs, load, prune, watch
 from tieout.kafka.cluster import Cluster
+from tieout.messages import table_stream
 from tieout.pg.db import Database, source_of, target_of
 from tieout.reconcile import schedule
 from tieout.retry import summary, wait_until
@@ -38,6 +38,7 @@ class Jobs:
         self.app = app
         self.stop = stop
         self.status: Status | None = None  # the latest that this process has seen
+        self._told: set[str] = set()
         self._threads: list[threading.Thread] = []
 
     @functools.cached_property
@@ -151,6 +152,7 @@ class Jobs:
         missing = audit.find(config, source, target, seen, whole_outbox=whole)
         if changes := [change for change in missing.changes if change[2] not in self.app.change_handlers]:
             log.warning("%s changes never came through Kafka, and are being read from the source", f"{len(changes):,}")
+            audit.record(config, source, target, seen, missing)
             with Applier(config) as applier:
                 audit.deliver(config, source, applier, audit.Missing([], changes))
             missing = audit.find(config, source, target, seen, whole_outbox=whole)
@@ -175,17 +177,10 @@ class Jobs:
             return
         halted, latest, names = {halt.stream for halt in halts}, verdicts.latest(target), []
         for name, replica in registry.read(target).items():
-            last = latest.get(name)
-            rested = last is None or (datetime.now(UTC) - last.at).total_seconds() >= max(
-                retry_after, retry_after * last.seconds / 6
-            )
-            fresh_doubt = (
-                replica.doubt
-                and replica.doubted_at
-                and (last is None or last.at < replica.doubted_at or last.verdict != "unverified")
-            )
-            wanted = (replica.doubt and (fresh_doubt or rested)) or (last and last.verdict == "unverified" and rested)
-            if wanted and (replica.loaded or not self.config.kafka) and f"table {name}" not in halted:
+            checkable = (replica.loaded or not self.config.kafka) and table_stream(name) not in halted
+            if checkable and schedule.wants_another_look(
+                replica, latest.get(name), retry_after, self.config.reconcile.repair
+            ):
                 names.append(name)
         if names:
             self._reconcile(names)
@@ -204,7 +199,7 @@ class Jobs:
 
     def observe(self, _: Database, target: Database) -> None:
         self.status = now = self._inspector.status()
-        if self.config.notify and self.config.target and now.reachable["target"]:
-            with target.locked("notify", wait=False) as ours:
-                if ours:
-                    notify.tell(self.config, target, now.problems, complete=all(now.reachable.values()))
+        if self.config.notify and not self.config.target:  # with nowhere to record them, each process tells its own
+            self._told = notify.tell(self.config, now, self._told)
+        elif self.config.notify and now.reachable["target"]:
+            notify.tell_once(self.config, target, now)

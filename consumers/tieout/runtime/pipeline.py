@@ -17,6 +17,7 @@ from tieout.jobs import inputs, load
 from tieout.jobs.consume import Consumer
 from tieout.kafka.cluster import Cluster
 from tieout.messages import aggregate_stream, table_stream
+from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.retry import is_outage, wait_until, waiting_out_outages
 from tieout.runtime import server
@@ -65,7 +66,7 @@ class Pipeline:
                     state.record(target, halt)
                 now = status.gather(self.config)
                 if self.config.notify:
-                    notify.tell(self.config, target, now.problems, complete=all(now.reachable.values()))
+                    notify.tell_once(self.config, target, now)
                 return [problem for problem in now.problems if problem.key not in ("connect", "connector")]
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
@@ -135,6 +136,7 @@ class Pipeline:
         tables = registry.read(target)
         for name in self.app.change_handlers.keys() - tables.keys():
             raise ConfigError(f"A handler is for changes to {name!r}, which is not set up.{nearest(name, tables)}")
+        target.run("update @.tables set handled = name = any ($1::text[])", array(list(self.app.change_handlers)))
         state.lift_for_new_code(target)
         for stream in (*map(table_stream, tables), *(aggregate_stream(name) for name, _ in self.app.event_handlers)):
             metrics.expect_stream(stream)

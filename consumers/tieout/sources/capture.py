@@ -24,6 +24,12 @@ class Captured(msgspec.Struct):
     source: str  # the table's present name, as tieout.toml would give it
     firing: bool
     storage: str
+    key: tuple[str, ...] | None = None
+    kept: list[str] | None = None  # the only columns that are sent
+
+    def sends(self, settings: Settings, shape: Shape, key: tuple[str, ...]) -> bool:
+        """Whether the triggers send just what a table with these settings should."""
+        return self.firing and self.key == key and self.kept == (shape.names if settings.exclude else None)
 
 
 class Health(msgspec.Struct):
@@ -136,7 +142,8 @@ def published(db: Database, shape: Shape) -> Captured | None:
     storage = db.value(
         """select md5(concat(r.oid, (select string_agg(concat(oid, ':', relfilenode), ',' order by oid) from pg_class
                                      where oid in (select prrelid union select relid from pg_partition_tree(prrelid)))))
-           from @.pipeline join pg_publication p on pubname = slot || '__wal' join pg_publication_rel r on prpubid = p.oid
+           from @.pipeline join pg_publication p on pubname = slot || '__wal' join pg_publication_rel r
+             on prpubid = p.oid
            where prrelid = to_regclass($1)""",
         catalog.qualified(shape),
     )
@@ -157,7 +164,7 @@ def captured(db: Database) -> list[Captured]:
         return []
     return db.structs(
         Captured,
-        """select coalesce(table_name, '') as table_name, firing, storage,
+        """select coalesce(table_name, '') as table_name, firing, storage, key, kept,
                   case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
            from @.captured join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
     )

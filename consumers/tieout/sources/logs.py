@@ -54,9 +54,9 @@ def events(db: Database, config: Config, since: int, seen: Snapshot) -> Iterator
     return _pages(db, select, since, seen.text, born)
 
 
-def changes(db: Database, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, str, str]]]:
-    """xid, version, table and Kafka key of each change."""
-    select = """select xid, version, table_name, key from @.changelog
+def changes(db: Database, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, str, str, str]]]:
+    """xid, version, table, Kafka key and id of each change."""
+    select = """select xid, version, table_name, key, id::text from @.changelog
                 where (xid, version) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)"""
     return _pages(db, select, since, seen.text)
 

@@ -20,10 +20,11 @@ _encode = msgspec.json.Encoder().encode
 
 def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) -> Generator[list[Change], None, None]:
     """Every row past the key `after`, in key order, in chunks of bounded size."""
-    key = quote_all(table.key)
+    key = quote_all(table.source.key_order)
+    places = [table.key.index(name) + 1 for name in table.source.key_order]
     limit = _CHUNK_ROWS
     while True:
-        past = f"where ({key}) > ({', '.join(f'${number + 1}' for number in range(len(table.key)))})" if after else ""
+        past = f"where ({key}) > ({', '.join(f'${place}' for place in places)})" if after else ""
         select = (
             f"select {quote_all(table.source.names)} from {qualified(table.source)} {past} order by {key} limit {limit}"
         )

@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal
+from uuid import UUID
 
 import msgspec
 
+from tieout.errors import redact
 from tieout.messages import Change, Message, RawEvent, Record, StoredRecord, key_text
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
@@ -69,7 +71,7 @@ def add(db: Database, holds: Sequence[Hold]) -> None:
     new, again = [], []
     for hold in holds:
         message, record = hold.message, record_of(hold.message)
-        texts = [text and storable(text) for text in (hold.cause, hold.error, hold.traceback, hold.trace_id)]
+        texts = [text and storable(redact(text)) for text in (hold.cause, hold.error, hold.traceback, hold.trace_id)]
         row = (
             *(hold.state, *texts, hold.claimed, hold.claimed or hold.ordered),
             *(storable(message.stream)[:300], line_key(message.ordering_key)),
@@ -139,14 +141,21 @@ def any_in_line(db: Database) -> bool:
     return bool(db.value("select exists (select from @.held where state <> 'dead')"))
 
 
-def give_up_on_blocked(db: Database, seconds: float) -> None:
-    """A change that is still blocked when the stream has got this far past it conflicts for good."""
-    db.run(
-        """update @.held set state = 'dead' where state = 'blocked'
-           and not exists (select from @.tables where not loaded and not removed)
-           and held_at < (select min(coalesce(fence_at, reached_at)) from @.progress) - make_interval(secs => $1)""",
+def give_up_on_blocked(db: Database, seconds: float) -> list[str]:
+    """Park the changes that are still blocked when the stream has got this far past them, and return their causes."""
+    return db.column(
+        """update @.held set state = 'dead'
+           where state = 'blocked' and not exists (select from @.tables where not loaded and not removed)
+             and held_at < (select coalesce(min(fence_at), now()) from @.progress) - make_interval(secs => $1)
+           returning concat(stream, ', key ', key, ': ', cause)""",
         seconds,
     )
+
+
+def known_ids(db: Database, ids: Sequence[UUID]) -> set[UUID]:
+    """Those of these that are held, or that a person has discarded."""
+    known = "select event_id from @.held union all select event_id from @.held_trail where action = 'discard'"
+    return set(db.column(f"select event_id from ({known}) as known where event_id = any ($1::uuid[])", array(ids)))
 
 
 def groups(db: Database, condition: str = "true", *parameters: Any) -> list[Group]:

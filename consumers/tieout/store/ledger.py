@@ -53,7 +53,8 @@ class Ledger:
     def restart(self, db: Database, version: int) -> None:
         """Begin a new epoch, in which any change is newer than every entry."""
         db.run(
-            f"alter table {self.name} alter version type {self.version_type} using {version}, alter event_id type uuid using null"
+            f"alter table {self.name} alter version type {self.version_type} using {version}, "
+            "alter event_id type uuid using null"
         )
 
     def drop(self, db: Database) -> None:
@@ -74,7 +75,10 @@ class Ledger:
     def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
         """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
         keys, width = ", ".join(self.keys), len(self.keys)
-        stamps = f"{self.key_rows}, unnest(${width + 1}::{self.version_type}[]) as version, unnest(${width + 2}::uuid[]) as event_id"
+        stamps = (
+            f"{self.key_rows}, unnest(${width + 1}::{self.version_type}[]) as version, unnest(${width + 2}::uuid[]) "
+            "as event_id"
+        )
         incoming = f"select {stamps}, string_to_table(${width + 3}::text, chr(30), 'null') as image"
         if self.loose:
             incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"

@@ -1,7 +1,7 @@
 """Writes images into the user's own table."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -29,8 +29,10 @@ class _Statements(msgspec.Struct):
 
 
 class Projection:
-    def __init__(self, table: Table, ledger: Ledger) -> None:
+    def __init__(self, table: Table, ledger: Ledger, input_types: Mapping[str, str]) -> None:
+        """`input_types` make a source column in an expression sort and compare as it does in the source."""
         self.table = table
+        self._input_types = input_types
         self._ledger = ledger
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
@@ -115,7 +117,7 @@ class Projection:
         table = self.table
         inputs = table.inputs(columns)
         text = {name: f"_{number}" for number, name in enumerate(inputs)}
-        typed = ", ".join(f"{text[name]}::{table.source.column(name).portable} as {quote(name)}" for name in inputs)
+        typed = ", ".join(f"{text[name]}::{self._input_types.get(name, 'text')} as {quote(name)}" for name in inputs)
         images = f"({_literals(len(inputs))}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
         wanted = f"({table.settings.where or 'true'}\n)"
 
@@ -182,14 +184,16 @@ def _literals(width: int) -> str:
     return "select " + unnest(["text"] * width, [f"_{number}" for number in range(width)])
 
 
-def _narrows(source: Column, target: Column) -> bool:
-    """Whether both are numbers, or both times, of different types: a cast between those can drop digits."""
+def narrows(source: Column, target: Column) -> bool:
+    """Whether both are numbers, or times, or arrays of those, of different types: such a cast can drop digits."""
     pair = {source.base, target.base}
-    return len(pair) == 2 and (pair <= NUMBERS or source.category == target.category == "D")
+    elements = {type.removesuffix("[]") for type in pair}
+    alike = elements <= NUMBERS or all(type.startswith(("date", "time")) for type in elements)
+    return len(elements) == 2 and alike and source.category == target.category
 
 
 def _convert(text: str, source: Column, target: Column) -> str:
-    if _narrows(source, target) and (target.base in INTEGERS or target.category == "D"):
+    if narrows(source, target) and (target.base in INTEGERS or target.category == "D"):
         return f"{text}::{source.base}::{target.base}"  # '5.00' is no integer, but 5.00 fits one
     return f"{text}::{target.base}"
 
@@ -197,7 +201,7 @@ def _convert(text: str, source: Column, target: Column) -> str:
 def _fitted(value: str, text: str, source: Column, target: Column) -> str:
     """`value`, or an error if storing it would change it: PostgreSQL rounds to a column's size in silence."""
     stored = f"{value}::{target.sized}"
-    if _narrows(source, target):
+    if narrows(source, target):
         common = "numeric" if source.base in NUMBERS else source.base
         changed = f"{stored}::text::{common} <> {text}::{common}"
     elif target.builtin and target.sized != target.base:

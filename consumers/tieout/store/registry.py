@@ -22,8 +22,10 @@ class Replica(msgspec.Struct, dict=True):
     spec: Table
     revision: int
     key_types: list[str]
+    input_types: dict[str, str]
     born: int
     floor: int
+    handled: bool
     captured: bool
     loaded: bool
     load_cursor: list[str] | None
@@ -40,7 +42,7 @@ class Replica(msgspec.Struct, dict=True):
 
     @functools.cached_property
     def projection(self) -> Projection:
-        return Projection(self.spec, self.ledger)
+        return Projection(self.spec, self.ledger, self.input_types)
 
 
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
@@ -92,33 +94,37 @@ def _key_types(db: Database, table: Table) -> list[str]:
     return types
 
 
+def _input_types(db: Database, table: Table) -> str:
+    known = {
+        column.name: column
+        for column in table.source.columns
+        if column.builtin or db.value("select to_regtype($1)", column.base)
+    }
+    return msgspec.json.encode({name: column.base + collate(db, column) for name, column in known.items()}).decode()
+
+
 def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None:
     """Add a table, or change it, in the caller's transaction."""
-    spec, key_types, kind = msgspec.json.encode(table).decode(), _key_types(db, table), table.settings.kind
+    key_types = _key_types(db, table)
+    described = (table.name, msgspec.json.encode(table).decode(), key_types, _input_types(db, table))
     lock(db, [table.name], [table.name])
     if old and not old.removed:
-        db.run(
-            "update @.tables set spec = $2, key_types = $3, unknown = '{}', revision = revision + 1 where id = $1",
-            old.id,
-            spec,
-            key_types,
-        )
+        changed = "spec = $2, key_types = $3, input_types = $4, unknown = '{}', revision = revision + 1"
+        db.run(f"update @.tables set {changed} where name = $1", *described)
         if (old.spec.source.columns, old.spec.recipe) != (table.source.columns, table.recipe):
             doubt(db, table.name, "its columns or their mapping changed")
         if key_types != old.key_types:
-            Ledger(old.id, key_types, kind).retype(db)
+            Ledger(old.id, key_types, table.settings.kind).retype(db)
         return
     db.run("delete from @.tables where name = $1", table.name)
     table_id = db.value(
-        """insert into @.tables (name, spec, key_types, born, floor, revision) values ($1, $2, $3, $4, $4, $5)
-           returning id""",
-        table.name,
-        spec,
-        key_types,
+        """insert into @.tables (name, spec, key_types, input_types, born, floor, revision)
+           values ($1, $2, $3, $4, $5::bigint, $5::bigint, $6) returning id""",
+        *described,
         born,
         old.revision + 1 if old else 1,
     )
-    Ledger(table_id, key_types, kind).create(db)
+    Ledger(table_id, key_types, table.settings.kind).create(db)
 
 
 def remove(db: Database, replica: Replica) -> None:
@@ -139,7 +145,7 @@ def doubt(db: Database, name: str, reason: str) -> None:
 
 
 def restart(db: Database, name: str, version: int, reason: str) -> None:
-    """Begin a new epoch, in the caller's transaction: the table's versions so far cannot be compared with those to come."""
+    """Begin a new epoch, in the caller's transaction: versions so far cannot be compared with those to come."""
     lock(db, [name], [name])
     require(db, name).ledger.restart(db, version)
     db.run(
@@ -152,7 +158,8 @@ def restart(db: Database, name: str, version: int, reason: str) -> None:
 
 def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
     db.run(
-        "update @.tables set unknown = array(select unnest(unknown) union select unnest($2::text[])), revision = revision + 1 where name = $1",
+        "update @.tables set unknown = array(select unnest(unknown) union select unnest($2::text[])), "
+        "revision = revision + 1 where name = $1",
         name,
         array(list(fields)),
     )

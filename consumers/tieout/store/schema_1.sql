@@ -49,8 +49,10 @@ create table tables (
     spec json not null,
     revision integer not null default 1,
     key_types text[] not null,
+    input_types json not null,  -- what each source column is in `where` and in expressions
     born bigint not null default 0,    -- the version that the first load writes
     floor numeric not null default 0,  -- any lower version was truncated away
+    handled boolean not null default false,  -- its changes have a handler, so each has its row in the inbox
     captured boolean not null default false,
     loaded boolean not null default false,
     load_cursor text[],

@@ -58,7 +58,7 @@ def halt(db: Database, stream: str, cause: str, *, needs_heal: bool = False) -> 
         """insert into @.halts as h (stream, cause, needs_heal) values ($1, $2, $3)
            on conflict (stream) do update set cause = $2, needs_heal = $3 where not h.needs_heal and h.cause <> $2""",
         stream,
-        storable(cause),
+        storable(redact(cause)),
         needs_heal,
     )
 
@@ -81,9 +81,9 @@ def lift(db: Database, stream: str) -> None:
 
 def lift_for_new_code(db: Database) -> None:
     """A consumer that starts may bring the fix. If it does not, the same message halts it again."""
-    db.run("delete from @.halts where not needs_heal and stream not like 'table %'")
+    db.run("delete from @.halts where not needs_heal and stream = $1", PIPELINE)
 
 
 def storable(text: str) -> str:
-    """Text from an error, fit for a text column: no secret, no NUL, no lone surrogate."""
-    return redact(text).replace("\0", "\\0").encode(errors="backslashreplace").decode()
+    """Fit for a text column: no NUL, and no lone surrogate."""
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
