@@ -125,7 +125,7 @@ def shapes(bench):
 
 
 def load(bench):
-    rows = bench.size(1_000_000)
+    rows = bench.size(3_000_000)
     with bench.pipeline() as p:
         p.source(f"create table docs ({workload.COLUMNS}); {workload.insert('docs', 1, rows)}")
         p.source("vacuum analyze docs")

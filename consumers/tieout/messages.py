@@ -118,6 +118,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     snapshot: bool = False  # read by a connector's snapshot: its offset places it, and its position does not
     partial: bool = False  # a column that the image lacks is unchanged
     record: Any = None
+    parsed: dict[str, str | None] | None = None  # `raw` as a dict, where it was made from one
 
     @property
     def image(self) -> dict[str, str | None] | None:

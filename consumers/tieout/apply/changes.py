@@ -66,8 +66,9 @@ class TableWriter:
         after_drift: list[Change] = []
         if prepared is None or prepared.revision != self.replica.revision or len(changes) < offered:
             prepared, drift, after_drift = self._prepare(changes)
-        news = self._claim(prepared)
-        written = self._project(prepared, news)
+        tx.expects_new = tx.expects_new and self._try(lambda _: self._insert(prepared), prepared.changes) is None
+        news = prepared.changes if tx.expects_new else self._claim(prepared)
+        written = news if tx.expects_new else self._project(prepared, news)
         duplicates = self._judge_losers(prepared.changes, news)
         if drift:
             tx.halt(self.stream, str(drift))
@@ -120,6 +121,11 @@ class TableWriter:
             else:
                 sound.append(change)
         return Prepared(self.replica, sound), None, []
+
+    def _insert(self, prepared: Prepared) -> None:
+        self.replica.ledger.insert(self.tx.db, prepared.claim)
+        self.replica.projection.insert(self.tx.db, prepared.rows(prepared.changes))
+        self.tx.check_deferred()
 
     def _claim(self, prepared: Prepared) -> list[Change]:
         ledger, news = self.replica.ledger, []

@@ -40,7 +40,7 @@ class Prepared:
         self.changes = [latest[key] for key in sorted(latest, key=lambda key: key[0].rjust(12))]
         self.claim = replica.ledger.parameters(self.changes)
 
-        images = [_image(change.raw) for change in self.changes]
+        images = [change.parsed or _image(change.raw) for change in self.changes]
         pairs = list(zip(self.changes, images, strict=True))
         whole = [image for image in images if image is not None]
         columns = tuple(table.mapping)

@@ -44,6 +44,7 @@ class Transaction:
         self.new_fields: dict[str, list[str]] = {}
         self.inbox_horizon: datetime | None = None
         self.any_held = False
+        self.expects_new = False  # that no key is in the target yet; it turns false if that proves wrong
         self.holds: list[Hold] = []
         self.counts: Counter[tuple[str, str]] = Counter()  # by stream and outcome
 

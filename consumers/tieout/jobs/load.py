@@ -19,6 +19,7 @@ from tieout.store.registry import Replica
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 2
+_CAUTIOUS_CHUNKS = 10
 
 
 def pending(target: Database) -> list[Replica]:
@@ -33,14 +34,20 @@ def load(applier: Applier, source: Database, replica: Replica, stop: threading.E
     expected, _ = catalog.estimate(source, replica.spec.source)
     began = reported = time.monotonic()
 
+    caution = 0  # chunks still to write without betting that their keys are new
+
     def write(batch: Batch) -> bool:
+        nonlocal caution
+
         def work(tx: Transaction) -> None:
+            tx.expects_new = not caution
             applier.write(tx, batch)
             moved = "update @.tables set load_cursor = $2, loaded_rows = loaded_rows + $3 where id = $1"
             tx.db.run(moved, replica.id, list(batch.changes[name][-1].key), len(batch.messages))
 
-        halts = applier.transact("stream", work).halts
-        return table_stream(name) not in halts and applier.replicas[name].revision == replica.revision
+        tx = applier.transact("stream", work)
+        caution = caution - 1 if caution else 0 if tx.expects_new else _CAUTIOUS_CHUNKS
+        return table_stream(name) not in tx.halts and applier.replicas[name].revision == replica.revision
 
     chunks = postgres.scan(source, replica.spec, replica.load_cursor, replica.born)
     with closing(chunks), ThreadPoolExecutor(1, "load") as writer:

@@ -63,9 +63,19 @@ def _chunks(table: Table, rows: Iterable[Any], version: int | None) -> Iterator[
     chunk: list[Change] = []
     size = 0
     for row in rows:
-        image = _encode(dict(zip(names, row, strict=False)))
+        parsed = dict(zip(names, row, strict=False))
+        image = _encode(parsed)
         chunk.append(
-            Change(1, "change", name, key(row), int(row[-1]) if version is None else version, None, raw(image))
+            Change(
+                1,
+                "change",
+                name,
+                key(row),
+                int(row[-1]) if version is None else version,
+                None,
+                raw(image),
+                parsed=parsed,
+            )
         )
         size += len(image)
         if size > _CHUNK_BYTES or len(chunk) == _CHUNK_ROWS:

@@ -44,7 +44,9 @@ class Group(msgspec.Struct):
 def record_of(message: Message) -> Record:
     """The record that a message came in. A row that was read from the table gets one that decodes to it."""
     record: Record | None = message.record
-    return record or StoredRecord("", None, msgspec.json.encode(message))
+    if record or not isinstance(message, Change):
+        return record or StoredRecord("", None, None)
+    return StoredRecord("", None, msgspec.json.encode(msgspec.structs.replace(message, parsed=None)))
 
 
 def line_key(key: str) -> str:

@@ -72,14 +72,21 @@ class Ledger:
             b"\x1e".join([change.raw for change in changes]).decode(),
         ]
 
+    def _stamps(self) -> str:
+        width = len(self.keys)
+        version, event_id = f"${width + 1}::{self.version_type}[]", f"${width + 2}::uuid[]"
+        return f"{self.key_rows}, unnest({version}) as version, unnest({event_id}) as event_id"
+
+    def _incoming(self) -> str:
+        return f"select {self._stamps()}, string_to_table(${len(self.keys) + 3}::text, chr(30), 'null') as image"
+
+    def insert(self, db: Database, parameters: list[str]) -> None:
+        """Faster than `claim`, and fails unless every key is new."""
+        db.run(f"insert into {self.name} {self._incoming()}", *parameters)
+
     def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
         """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
-        keys, width = ", ".join(self.keys), len(self.keys)
-        stamps = (
-            f"{self.key_rows}, unnest(${width + 1}::{self.version_type}[]) as version, unnest(${width + 2}::uuid[]) "
-            "as event_id"
-        )
-        incoming = f"select {stamps}, string_to_table(${width + 3}::text, chr(30), 'null') as image"
+        keys, width, stamps, incoming = ", ".join(self.keys), len(self.keys), self._stamps(), self._incoming()
         if self.loose:
             incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"
         written = db.run(

@@ -26,6 +26,7 @@ class _Statements(msgspec.Struct):
     renumber: str | None
     rewrite: str
     merge: str
+    insert: str
 
 
 class Projection:
@@ -59,6 +60,13 @@ class Projection:
                 statements = self._for(columns)
                 first = statements.rewrite if rewrite else statements.renumber
                 for statement in filter(None, (statements.drop_unwanted, first, statements.merge)):
+                    db.run(statement, *parameters)
+
+    def insert(self, db: Database, rows: Rows) -> None:
+        """Faster than `write`, for a load, and fails unless every row is new."""
+        with self._as_replica(db):
+            for columns, parameters in rows.live.items():
+                for statement in filter(None, (self._for(columns).drop_unwanted, self._for(columns).insert)):
                     db.run(statement, *parameters)
 
     def truncate(self, db: Database, version: int) -> None:
@@ -159,6 +167,7 @@ class Projection:
             self._rewrite(rows, written, renumbered) if renumbered else None,
             self._rewrite(rows, written, "true"),
             merge,
+            f"insert into {self._target} ({quote_all(written)}) overriding system value {rows}",
         )
 
     def _rewrite(self, rows: str, written: list[str], condition: str) -> str:
