@@ -7,7 +7,13 @@ from tieout.retry import wait_until
 from tieout.stack.jaeger import Jaeger
 
 Trace = dict[str, Any]
-_WHOLE = ["receive payment", "process erp.changes", "process erp.events", *["COMMIT", "commit offsets"] * 2]
+_WHOLE = [
+    "receive payment",
+    "emit counterparty",
+    "process erp.changes",
+    "process erp.events",
+    *["COMMIT", "commit offsets"] * 2,
+]
 
 
 def a_payment(jaeger: Jaeger, since: float) -> Trace | None:
@@ -37,7 +43,7 @@ def outline(trace: Trace) -> Iterator[str]:
             if parent(span) == span_id:
                 service = trace["processes"][span["processID"]]["serviceName"]
                 at, took = (span["startTime"] - spans[0]["startTime"]) / 1000, span["duration"] / 1000
-                yield f"{'  ' * depth + span['operationName']:<24}{service:<12}at {at:>7,.1f} ms, for {took:,.1f} ms"
+                yield f"{'  ' * depth + span['operationName']:<26}{service:<12}at {at:>7,.1f} ms, for {took:,.1f} ms"
                 yield from below(span["spanID"], depth + 1)
 
     return below(None, 0)

@@ -106,7 +106,8 @@ def emit(
     if key is None:
         raise TieoutError("An event needs a key, which orders it among the events of the same thing.")
     identity = _identity(aggregate, type, event_id, idempotency_key)
-    row = (str(identity), aggregate, str(key), type, avro.encode(payload) if avro else encode(payload), _traceparent())
+    body = avro.encode(payload) if avro else encode(payload)
+    row = (str(identity), aggregate, str(key), type, body, _traceparent(aggregate, str(key), type, identity))
     if max(map(len, row[1:4])) > 255:
         raise TieoutError("An event's aggregate, key and type have at most 255 characters each. Shorten it.")
     pending = _insert(conn, row)
@@ -181,9 +182,23 @@ def _identity(aggregate: str, type: str, event_id: UUID | str | None, idempotenc
     return UUID(int=time.time_ns() // 1_000_000 << 80 | 7 << 76 | 2 << 62 | noise)  # version 7, as tieout.new_id()
 
 
-def _traceparent() -> str | None:
-    """The caller's current span. An application that has not imported OpenTelemetry pays nothing."""
+def _traceparent(aggregate: str, key: str, type: str, identity: UUID) -> str | None:
+    """Mark the event's creation in the caller's trace. An application that does not trace pays nothing."""
     trace = sys.modules.get("opentelemetry.trace")
-    if trace is None or not (span := trace.get_current_span().get_span_context()).is_valid:
+    if trace is None or not (context := trace.get_current_span().get_span_context()).is_valid:
         return None
-    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    attributes = {
+        "messaging.system": "kafka",
+        "messaging.operation.type": "create",
+        "messaging.operation.name": "emit",
+        "messaging.message.id": str(identity),
+        "messaging.kafka.message.key": key,
+        "tieout.event_type": type,
+    }
+    span = trace.get_tracer("tieout").start_span(
+        f"emit {aggregate}", kind=trace.SpanKind.PRODUCER, attributes=attributes
+    )
+    span.end()
+    if span.get_span_context().is_valid:  # it is not, unless the global provider is set
+        context = span.get_span_context()
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"

@@ -245,6 +245,7 @@ def test_changes_are_traced_by_batch_and_join_a_writers_trace(traced):
 
     eventually(lambda: sum(batch.tags.get("messaging.batch.message_count", 0) for batch in batches()), 1041)
     assert {batch.tags["tieout.tables"] for batch in batches()} == {'["items"]'}
+    assert sum(batch.tags["tieout.count.applied"] for batch in batches()) == 1041
     assert len(traced.find()) == len(batches()) + 1 < 20
 
 
@@ -315,5 +316,12 @@ def test_the_demo_prints_the_address_of_a_whole_trace(untraced_stack):
     trace_id = re.search(rf"{untraced_stack.jaeger.url}/(?:api/traces|trace)/(\w+)", said)[1]
     (trace,) = httpx.get(f"{untraced_stack.jaeger.url}/api/traces/{trace_id}", trust_env=False).json()["data"]
     names = {span.name for span in spans_of(trace)}
-    assert names == {"receive payment", "process erp.changes", "process erp.events", "COMMIT", "commit offsets"}
+    assert names == {
+        "receive payment",
+        "emit counterparty",
+        "process erp.changes",
+        "process erp.events",
+        "COMMIT",
+        "commit offsets",
+    }
     assert all(name in said for name in names)

@@ -125,7 +125,7 @@ class Applier:
                     ) from error
                 suspicion.deferred = True
             else:
-                tx.trace.committed(commit_began)
+                tx.trace.committed(commit_began, tx.counts)
                 self._policy = tx.policy.settle()
                 self._report(tx)
                 return tx

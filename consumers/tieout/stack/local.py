@@ -63,13 +63,21 @@ class Stack:
     def __init__(self, folder: Path, brokers: int = 1) -> None:
         self.folder = folder.resolve()
         self._file = self.folder / "stack.json"
+        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        self._state = _State(secrets.token_hex(12), cluster_id, brokers, {})
+        self.jaeger = jaeger.Jaeger(self.folder)
+        self._load()
+
+    def _load(self) -> None:
         if self._file.exists():
             self._state = msgspec.json.decode(self._file.read_bytes(), type=_State)
-        else:
-            cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-            self._state = _State(secrets.token_hex(12), cluster_id, brokers, {})
-        self.jaeger = jaeger.Jaeger(self.folder)
         self._wire()
+
+    def _save(self) -> None:
+        draft = self._file.with_suffix(".new")  # others read the file without the lock
+        draft.touch(mode=0o600)
+        draft.write_bytes(msgspec.json.encode(self._state))
+        draft.replace(self._file)
 
     def _port(self, name: str) -> int:
         while name not in self._state.ports:
@@ -93,15 +101,15 @@ class Stack:
 
     def up(self) -> None:
         """Start whatever is not running. If a service fails, those that this call started are stopped again."""
-        if not self._file.exists() and self.folder.exists() and any(self.folder.iterdir()):
-            raise ConfigError(f"{self.folder} holds other files. Give the stack a new or empty folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._locked():
+            if not self._file.exists() and any(self.folder.iterdir()):
+                raise ConfigError(f"{self.folder} holds other files. Give the stack a new or empty folder.")
+            self._load()  # another process may have started it while we waited
             if not any(service.process() for service in self.services):
                 self._state.ports = {name: port for name, port in self._state.ports.items() if is_free(port)}
                 self._wire()
-            self._file.touch(mode=0o600)
-            self._file.write_bytes(msgspec.json.encode(self._state))
+                self._save()
             with contextlib.ExitStack() as undo:
                 for service in self.services:
                     if not service.process():

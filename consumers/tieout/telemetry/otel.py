@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -164,7 +164,10 @@ class _BatchTrace(Trace):
                 span.set_status(StatusCode.ERROR)
             span.end(ended)
 
-    def committed(self, began: int) -> None:
+    def committed(self, began: int, counts: Mapping[tuple[str, str], int]) -> None:
+        for outcome in {outcome for _, outcome in counts}:
+            total = sum(count for (_, other), count in counts.items() if other == outcome)
+            self._span.set_attribute(f"tieout.count.{outcome}", total)
         self._under_each("COMMIT", began, {"db.system.name": "postgresql", "db.operation.name": "COMMIT"})
 
     def committing_offsets(self) -> None:

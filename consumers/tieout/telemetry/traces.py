@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from tieout.messages import Message
@@ -20,8 +20,8 @@ class Trace:
         """Record that a message was not handled, and why. Returns the id of its trace."""
         return None
 
-    def committed(self, began: int) -> None:
-        """The database commit that began at this time, in nanoseconds, has ended."""
+    def committed(self, began: int, counts: Mapping[tuple[str, str], int]) -> None:
+        """The commit that began at this time, in nanoseconds, has ended. `counts` are by stream and outcome."""
 
     def committing_offsets(self) -> None: ...
 
