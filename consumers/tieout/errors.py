@@ -26,6 +26,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_case[close[0]]!r}?" if close else ""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 class TieoutError(Exception):
     exit_status = 1
 

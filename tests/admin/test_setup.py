@@ -53,6 +53,7 @@ def test_from_init_to_teardown(p):
 
     p.cli("setup")
     assert "✓" not in p.cli("setup")
+    assert p.cli("setup", "--dry-run").count("would") == 1  # the disk that it needs
     p.source("""insert into "O'dd"."a ""b"" c" values ('x')""")
     p.drain()
     p.assert_agrees("docs", '"O\'dd"."a ""b"" c"')
@@ -68,7 +69,7 @@ def test_from_init_to_teardown(p):
     assert "poll.interval.ms is not what tieout.toml asks for" in p.cli("doctor", status=1)
     assert password not in p.cli("connector", "print")
     assert "PAUSED" in p.cli("connector", "pause")
-    assert "connector is PAUSED" in p.cli("status", status=1)
+    assert f"connector tieout-{p.name} is PAUSED" in p.cli("status", status=1)
     assert "RUNNING" in p.cli("connector", "resume")
 
     assert "--yes" in p.cli("teardown", status=2)

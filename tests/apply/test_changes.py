@@ -114,15 +114,16 @@ def test_a_value_that_does_not_fit_is_parked_and_not_rounded(p, direct, source, 
 
 def test_a_target_of_another_shape(p, direct):
     p.source(
-        """create schema erp; create table erp.doc (id int primary key, doc_no text not null unique, org_id int,
-           amt numeric, vat numeric, "odd @. %" text);
+        """create schema erp;
+           create table erp.doc (id int primary key, doc_no text not null unique, org_id int, amt numeric, vat numeric,
+                                 "odd @. %" text);
            insert into erp.doc values (1, 'A', 7, 10, 2, 'x'), (2, 'B', 8, 20, 4, 'y'), (3, 'C', 7, 30, 6, 'z')"""
     )
     p.target(
         """create schema billing;
-           create table billing.invoice (number text primary key, total numeric(9, 2), "odd @.
-             %" text, note text default 'ours',
-                                         twice numeric generated always as (total * 2) stored, deleted boolean)"""
+           create table billing.invoice (
+               number text primary key, total numeric(9, 2), "odd @. %" text, note text default 'ours',
+               twice numeric generated always as (total * 2) stored, deleted boolean)"""
     )
     direct.setup(
         """[tables."erp.doc"]

@@ -16,7 +16,7 @@ _FREEZE_SECONDS = 8  # past the group's session timeout
 class Faults:
     def __init__(self, p, rng, env):
         self.p, self.stack, self.rng, self.env = p, p.stack, rng, env
-        self.consumers = [p.start(env=env) for _ in range(3)]
+        self.consumers = [self._start(place) for place in range(3)]
         self.damaged = set()
         self.killed = set()
         self._later = []
@@ -28,9 +28,22 @@ class Faults:
             ["kill_leader", "lose_acknowledgements", "too_few_replicas"] if len(self.stack.brokers) > 1 else []
         )
 
+    def _start(self, place):
+        return self.p.start(env=self.env | ({"BATCH": "50"} if place else {}))
+
+    def revive(self):
+        """One that cannot reach a service at its start says so and exits. An orchestrator would start it again."""
+        for place, consumer in enumerate(self.consumers):
+            if consumer.poll() == 1 and consumer.log.read_text().startswith("error: "):
+                self.killed.add(consumer)
+                self.consumers[place] = self._start(place)
+
     def finish(self):
         for thread in self._later:
             thread.join()
+        for db in (self.p.source, self.p.target):
+            db.disconnect()
+        eventually(lambda: self.revive() or self.p.status().consumers, 3, 180)
 
     def _after(self, seconds, action):
         self._later.append(threading.Timer(seconds, action))
@@ -40,7 +53,7 @@ class Faults:
         place = self.rng.randrange(3)
         self.killed.add(self.consumers[place])
         self.consumers[place].kill()
-        self.consumers[place] = self.p.start(env=self.env)
+        self.consumers[place] = self._start(place)
 
     def freeze_consumer(self):
         consumer = self.rng.choice(self.consumers)

@@ -31,11 +31,10 @@ def run(p, *, seed, messages, faults, pause, only=None, without=None, report=pri
             time.sleep(rng.uniform(0, 2 * pause))
             eventually(lambda due=messages * number // faults: traffic.messages >= due, seconds=600)
             report(f"{time.monotonic() - began:5.0f} s, {traffic.messages:>9,} messages: fault {number}, {name}")
+            chaos.revive()
             getattr(chaos, name)()
     chaos.finish()
 
-    for db in (p.source, p.target):
-        db.disconnect()
     p.sync()
     found = [
         f"a consumer ended by itself: {c.log.read_text()[-500:]}"

@@ -56,6 +56,10 @@ create trigger remember after insert or update or delete on items for each row e
 HANDLERS = """
 import os
 
+from tieout.jobs import consume
+
+# A large batch keeps only each key's last change, which would hide an old one that got through.
+consume._BATCH_RECORDS = int(os.environ.get("BATCH", consume._BATCH_RECORDS))
 if os.environ.get("WITHOUT") == "the inbox":
     from tieout.store import inbox
     claim = inbox.claim

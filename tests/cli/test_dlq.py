@@ -54,8 +54,8 @@ def test_parked_told_edited_replayed_and_discarded(p, webhook):
     assert all(part in shown for part in ("Traceback", f"{p.name}.events[", "billing", "waiting"))
     assert "\x1b" not in shown
 
-    assert "1 messages wait behind" in p.cli("dlq", "replay", "--key", "a", "--dry-run")
-    assert "held again" in p.cli("dlq", "replay", "--cause", "valueerror", status=1)
+    assert "1 message waiting behind" in p.cli("dlq", "replay", "--key", "a", "--dry-run")
+    assert "4 failed or must still wait" in p.cli("dlq", "replay", "--cause", "valueerror", status=1)
     assert "Give valid JSON" in p.cli("dlq", "edit", ids["a"], "--value", "{", status=2)
     p.cli("dlq", "edit", ids["a"], "--file", "-", input='\ufeff{"amount": 1}\r\n')
     (letter,) = p.json("dlq", "show", ids["a"])

@@ -119,7 +119,7 @@ def test_a_corrected_handler_runs_again_over_a_range_of_dates(p, direct):
     direct.apply(records + records)
     p.configure(handlers='app.on("a")(lambda event, tx: tx.execute("insert into done values (%s)", [event.payload]))')
     assert "2 events would be handled again" in p.cli("rerun", "a", "--since", "2031-01-02", "--dry-run")
-    assert "1 events handled again" in p.cli("rerun", "a", "--since", "2031-01-02", "--until", "2031-01-03")
+    assert "1 event handled again" in p.cli("rerun", "a", "--since", "2031-01-02", "--until", "2031-01-03")
     assert p.target("select * from done") == [(2,)]
 
 

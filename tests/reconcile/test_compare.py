@@ -224,4 +224,5 @@ def test_what_cannot_be_compared_or_mended_is_never_called_good(p):
         "nulls": "unverified",
         "t": "diverged",
     }
+    assert "knock is unverified" in p.problems()
     assert "no images to rebuild from" in p.cli("rederive", "t", status=2)

@@ -141,13 +141,17 @@ def trail(db: Database, limit: int) -> list[dict[str, Any]]:
 
 
 def _dead(db: Database, selection: Selection) -> list[int]:
+    """The dead letters that match, and any waiting messages that are named by id."""
     state.read(db)
-    ids = db.column(f"select id from @.held where state = 'dead' and {_SELECTED} order by id", *_parameters(selection))
+    states = "'dead', 'waiting'" if selection.ids else "'dead'"
+    ids = db.column(
+        f"select id from @.held where state in ({states}) and {_SELECTED} order by id", *_parameters(selection)
+    )
     for absent in set(selection.ids) - set(ids):
         found = letter(db, absent)
         why = (
             "does not match the filter"
-            if found.state == "dead"
+            if found.state in ("dead", "waiting")
             else f"is {found.state}, and follows by itself: {found.cause}"
         )
         raise ConfigError(f"Message {absent} {why}. See the dead letters with: tieout dlq list")
@@ -160,7 +164,7 @@ def _leave_trail(db: Database, action: str, ids: list[int], who: str, reason: st
         """insert into @.held_trail (action, actor, reason, held_id, stream, key, event_id, version, cause, raw_value)
            select $1, $2, $3, id, stream, key, event_id, version, cause,
                   case when $1 <> 'replay' then raw_value end
-           from @.held where id = any ($4::bigint[]) and state = 'dead' order by id for update""",
+           from @.held where id = any ($4::bigint[]) order by id for update""",
         action,
         f"{who} as {db.conn.info.user}",
         reason,

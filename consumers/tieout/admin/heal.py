@@ -12,7 +12,7 @@ from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
-from tieout.errors import ConfigError, Gap, TieoutError
+from tieout.errors import ConfigError, Gap, TieoutError, counted
 from tieout.jobs import audit, inputs, watch
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import publish
@@ -85,7 +85,10 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
     with Applier(config, app) as applier:
         for missing in audit.mend(config, source, applier, target, logs.snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
-            report(f"deliver {len(missing.events):,} events and {len(missing.changes):,} changes from the source")
+            report(
+                f"deliver {counted(len(missing.events), 'event')} and {counted(len(missing.changes), 'change')} "
+                "from the source"
+            )
     health = capture.health(source)
     target.run("update @.pipeline set source = $1", health and health.identity)
     for stream in streams:

@@ -54,7 +54,8 @@ def _section(source: Database, name: str, relation: Relation) -> str:
             raise ConfigError("The role in source.dsn may not read it.")
     except ConfigError as error:
         return f"\n# {header}\n# {' '.join(str(error).split())}\n"
-    lines = [f"\n{header}  # about {catalog.estimate(source, relation.shape)[0]:,} rows"]
+    size = source.value("select pg_size_pretty($1::bigint)", catalog.estimate(source, relation.shape)[1])
+    lines = [f"\n{header}  # {size}"]
     if key:
         lines.append(f"key = {_toml(key)}")
     dates = [column.name for column in relation.shape.columns if column.base == "date"]

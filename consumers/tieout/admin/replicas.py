@@ -1,7 +1,7 @@
 """Brings the target's tables, and its registry of them, into line with the configuration."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
 import psycopg
@@ -29,7 +29,7 @@ def sync(
     target: Database,
     tables: list[Wanted],
     adopt: Collection[str] = (),
-    keep: Collection[str] = (),
+    unfit: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Do it, in the caller's transaction, and say what was done."""
     done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
@@ -40,13 +40,14 @@ def sync(
             f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
             "or use another `name`."
         )
+    target.run("update @.pipeline set unfit = $1", msgspec.json.encode(unfit or {}).decode())
     known = registry.read(target, removed=True)
     registry.lock(target, known, known)
     known = registry.read(target, removed=True)
     for table in tables:
         with _blaming(table.name):
             done += _sync_one(config, source, target, table, known.get(table.name), adopt=table.name in adopt)
-    for name in known.keys() - {table.name for table in tables} - set(keep):
+    for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
         if not known[name].removed:
             registry.remove(target, known[name])
             state.lift(target, table_stream(name))
@@ -61,9 +62,10 @@ def _blaming(table: str) -> Iterator[None]:
     except psycopg.Error as error:
         if is_outage(error):
             raise
-        raise ConfigError(
-            f"[tables.{table}] cannot be set up: {summary(error)}. Check its settings and our rights."
-        ) from None
+        suspect = (
+            "our rights" if isinstance(error, psycopg.errors.InsufficientPrivilege) else "its `columns` and `where`"
+        )
+        raise ConfigError(f"[tables.{table}] cannot be set up: {summary(error)}. Check {suspect}.") from None
 
 
 def _sync_one(
@@ -75,11 +77,11 @@ def _sync_one(
     if created:
         create.create_table(source or target, target, name, table.settings, table.relation)
         done.append(f"create the table {table.settings.target or name} in the target")
-    plan = _plan(config, source, target, table)
+    plan = _plan(config, source, target, table, done)
     if adopt and plan.unmapped:
         create.add_columns(source or target, target, plan.source, plan.target, plan.unmapped)
         done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
-        plan = _plan(config, source, target, table)
+        plan = _plan(config, source, target, table, done)
     now = capture.shaped_now(source, table.settings)
     born = now if old and table.settings.kind == "trigger" else 0  # older changes to it may still be on their way
     new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
@@ -113,7 +115,7 @@ def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
     return table.settings.kind, config.topic_of(table)
 
 
-def _plan(config: Config, source: Database | None, target: Database, table: Wanted) -> Table:
+def _plan(config: Config, source: Database | None, target: Database, table: Wanted, done: list[str]) -> Table:
     relation = catalog.require(target, table.settings.target or table.name)
     if source and _same_table(source, target, table.relation, relation):
         raise ConfigError(
@@ -125,7 +127,7 @@ def _plan(config: Config, source: Database | None, target: Database, table: Want
         plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
         alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
         computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])
-        create.copy_types(source or target, target, plan.source, alike + computed)
+        done += create.copy_types(source or target, target, plan.source, alike + computed)
     if table.settings.kind != "trigger":
         envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
     return plan

@@ -120,7 +120,7 @@ class Setup:
 
     def _plan(self, target_steps: list[str]) -> list[str]:
         config, steps = self.config, []
-        if "source" in self.parts:
+        if self.source and "source" in self.parts and not self.source.exists():
             steps.append("install the outbox, the changelog and the publication in the source")
         for stream in self.streams:
             if "source" in self.parts and not stream.has_slot():
@@ -128,7 +128,7 @@ class Setup:
             if self.cluster and "topics" in self.parts:
                 missing = [name for name in stream.topics if not self.cluster.topics([name])]
                 steps += [f"create the topic {name} with {config.topics.partitions} partitions" for name in missing]
-            if "connector" in self.parts:
+            if "connector" in self.parts and not stream.is_running():
                 steps.append(f"start the connector {stream.connect.name}")
         steps += target_steps
         if self.source and "source" in self.parts:
@@ -146,11 +146,9 @@ class Setup:
             self._install_stream(stream)
         remapped = self._install_target(target) if target else []
         if source and "source" in self.parts:
-            before = capture.captured(source)
             for step, call in sql.table_calls(config, source, self.tables).items():
                 capture.run_ddl(source, call)
-                if before != (before := capture.captured(source)) or step.startswith(("publish", "read")):
-                    self.report(step)
+                self.report(step)
         if (
             source
             and len(self.streams) == 1
@@ -187,7 +185,8 @@ class Setup:
             stream.create_topics(self.cluster, self.report)
         stream.aim_markers(self.cluster)
         if "connector" in self.parts:
-            changed = stream.configure() or stream.connect.status().state != "RUNNING"
+            changed = not stream.is_running()
+            stream.configure()
             if new_slot:
                 stream.connect.forget_offsets()
             stream.start(self.cluster)

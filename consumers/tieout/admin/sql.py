@@ -10,30 +10,31 @@ from tieout.sources import capture
 
 
 def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[str, str]:
-    """The statements that make the source capture just these tables, by what each does. Each is one transaction."""
+    """What it takes to make the source capture just these tables, by what each part does. Each is one transaction."""
     known, calls = capture.captured(source), {}
     triggered = [table for table in tables if table.settings.kind == "trigger"]
     kept = [capture.triggers_of(table.name, table.relation.shape, known) for table in triggered]
     for stale in known:
         if stale not in kept:
             calls[f"take the triggers off {stale.source}"] = capture.release_call(config, stale.source)
-    for table in triggered:
+    for table, found in zip(triggered, kept, strict=True):
         shape, key = mapping.source_side(table.name, table.settings, table.relation)
-        calls[f"capture {table.name} with triggers"] = capture.capture_call(
-            config, table.name, table.settings, shape, key
-        )
-    logged = {table.name: table.shape for table in tables if table.settings.kind == "wal"}
-    if logged or capture.slot_status(source, config.wal_slot):
-        calls[f"read {', '.join(logged) or 'no table'} from the log"] = capture.publish_call(
-            config, list(logged.values())
-        )
-    if config.source and config.source.outbox:
-        shape = catalog.require(source, config.source.outbox).shape
-        requirements.refuse(requirements.outbox(shape))
-        script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(shape))
-        calls[f"publish what is inserted into {config.source.outbox}"] = script
-    elif source.value("select exists (select from pg_trigger where tgname = $1)", f"{config.slot}_forward"):
-        calls["publish no other outbox"] = capture.script(config, "adopt_outbox.sql", outbox="")
+        if not (found and found.sends(table.settings, shape, key)):
+            calls[f"capture {table.name} with triggers"] = capture.capture_call(
+                config, table.name, table.settings, shape, key
+            )
+    logged = [table for table in tables if table.settings.kind == "wal"]
+    published = """select prrelid from pg_publication_rel join pg_publication p on p.oid = prpubid
+                   where pubname = $1 and prrelid::regclass::text !~ 'wal_markers$'"""
+    if set(source.column(published, config.wal_slot)) != {table.relation.oid for table in logged}:
+        names = ", ".join(table.name for table in logged) or "no table"
+        calls[f"read {names} from the log"] = capture.publish_call(config, [table.shape for table in logged])
+    outbox = catalog.require(source, config.source.outbox) if config.source and config.source.outbox else None
+    adopted = "select tgrelid from pg_trigger where tgname = $1 and tgparentid = 0 and tgenabled <> 'D'"
+    if source.column(adopted, f"{config.slot}_forward") != ([outbox.oid] if outbox else []):
+        requirements.refuse(requirements.outbox(outbox.shape) if outbox else ())
+        script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(outbox.shape) if outbox else "")
+        calls[f"publish what is inserted into {outbox.shape if outbox else 'no outbox but ours'}"] = script
     return calls
 
 

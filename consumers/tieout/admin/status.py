@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from tieout import fence
 from tieout.config import Config
-from tieout.errors import Gap, Outage, TieoutError
+from tieout.errors import Gap, Outage, TieoutError, counted
 from tieout.jobs import inputs, watch
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
@@ -126,7 +126,11 @@ class Inspector:
         return now
 
     def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
+        if not (self.config.kafka or target.exists()):
+            raise TieoutError("Nothing has been reconciled yet. Run: tieout reconcile")
         found = state.read(target)
+        for name, reason in found.unfit.items():
+            now.add(f"unverified {name}", f"{name} is unverified. {reason}")
         now.missing, now.scheduled_at = found.missing, found.scheduled_at
         now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
         now.consumers = fence.consumers(target) if self.config.kafka else None
@@ -234,7 +238,7 @@ def _judge_target(now: Status) -> None:
         now.add(f"halt {halt.stream}", f"The {halt.stream} is halted. {halt.cause}")
     for group in now.held:
         if group.state == "dead":
-            letters = f"{group.count:,} dead letter{'s' if group.count > 1 else ''}"
+            letters = counted(group.count, "dead letter")
             now.add(
                 f"dead {group.stream} {group.cause}",
                 f"{letters} in {group.stream}: {group.cause}. See: tieout dlq list",
@@ -260,7 +264,7 @@ def _judge_target(now: Status) -> None:
         elif table.last and table.last.verdict in ("diverged", "unverified"):
             now.add(
                 f"{table.last.verdict} {name}",
-                f"{name} is {table.last.verdict}: {table.last.summary} See: tieout reconcile {name}",
+                f"{name} is {table.last.verdict} (`tieout reconcile {name}` has the details). {table.last.summary}",
             )
 
 

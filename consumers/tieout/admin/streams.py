@@ -54,15 +54,18 @@ class Stream:
         counts = {name: topic.partitions for name, topic in cluster.topics(self.topics).items()}
         capture.set_topics(self.source, counts, wal=self.wal)
 
-    def configure(self) -> bool:
-        """Give the connector its settings. If that changes anything, it is left stopped, and this is true."""
+    def is_running(self) -> bool:
+        """With the settings that it should have."""
+        return self.connect.settings() == self.settings() and self.connect.status().state == "RUNNING"
+
+    def configure(self) -> None:
+        """Give the connector its settings. If that changes anything, it is left stopped."""
         running, wanted = self.connect.settings(), self.settings()
         if running is None:
             self.connect.create_stopped(wanted)
         elif running != wanted:
             self.connect.stop()  # or the old task's state could be taken for the new one's
             self.connect.put(wanted)
-        return running != wanted
 
     def start(self, cluster: Cluster) -> None:
         """Start it, and see a marker through to Kafka: Connect says RUNNING of a task that is getting nowhere."""

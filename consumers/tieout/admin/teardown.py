@@ -19,7 +19,11 @@ def losses(config: Config) -> list[str]:
     """What would be lost for good, for the person who must confirm."""
     now = status.gather(config)
     held, lag = sum(group.count for group in now.held), sum(partition.lag or 0 for partition in now.partitions)
-    return [f"{count:,} {what}" for count, what in ((held, "held messages"), (lag, "records not yet applied")) if count]
+    return [
+        f"{count:,} {what}"
+        for count, what in ((held, "held messages"), (lag, "unread records, some or all of them heartbeats"))
+        if count
+    ]
 
 
 def remove(

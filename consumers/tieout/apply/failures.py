@@ -32,6 +32,8 @@ def dead_letter(message: Message, error: BaseException, handler: object = None) 
     """Its cause leaves out the message's own values, so that letters which failed alike group together."""
     if isinstance(error, psycopg.Error | TieoutError):
         cause = re.sub(r'(?<=: )".*"$|\b\d+\b', "…", summary(error))
+        if not handler and cause.startswith("invalid input value for enum"):
+            cause += " (`tieout setup` adds the source's new labels)"
     else:
         frames = traceback.extract_tb(error.__traceback__)
         cause = type(error).__name__ + (f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, finish, load, print_json, print_table, say
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, counted
 
 commands = typer.Typer()
 
@@ -75,7 +75,7 @@ def reconcile(
             print_json(undone)
         for table in () if json else undone:
             say(
-                f"{table.table}: {table.restored:,} rows put back"
+                f"{table.table}: {counted(table.restored, 'row')} put back"
                 + (f"; {table.left:,} have changed since, and stay." if table.left else ".")
             )
         return

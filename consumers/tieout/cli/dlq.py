@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, ago, finish, load, print_json, print_table, say
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.admin.dlq import Selection
+    from tieout.admin.dlq import Released, Selection
     from tieout.config import Config
 
 commands = typer.Typer()
@@ -180,6 +180,20 @@ def _in_editor(text: str) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def _report(done: str, result: "Released", json: bool) -> None:
+    if json:
+        print_json(result)
+    elif result.still_held:
+        say(
+            f"{done} {counted(result.letters, 'message')}, but {result.still_held:,} failed or must still wait. "
+            "See why with: tieout dlq list",
+            "red",
+        )
+    else:
+        say(f"{done} {counted(result.letters, 'message')}.")
+    finish(not result.still_held)
+
+
 def _preview(config: "Config", selection: "Selection", verb: str, json: bool) -> None:
     from tieout.admin import dlq
     from tieout.pg.db import target_of
@@ -189,7 +203,10 @@ def _preview(config: "Config", selection: "Selection", verb: str, json: bool) ->
     if json:
         print_json(found)
         return
-    say(f"Would {verb} {found.letters:,} dead letters; {found.waiting:,} messages wait behind them, and would follow.")
+    say(
+        f"Would {verb} {counted(found.letters, 'dead letter')}, with {counted(found.waiting, 'message')} "
+        "waiting behind."
+    )
     if found.superseded:
         ids = " ".join(map(str, found.superseded[:50])) + (" …" if len(found.superseded) > 50 else "")
         say(f"{len(found.superseded):,} are already superseded by a newer change, and would write nothing: {ids}")
@@ -214,19 +231,7 @@ def replay(
     if dry_run:
         _preview(loaded, selection, "replay", json)
         return
-    result = dlq.replay(loaded, load_app(loaded), selection, dlq.actor())
-    if json:
-        print_json(result)
-    else:
-        say(
-            f"Replayed {result.letters:,}."
-            + (
-                f" {result.still_held:,} of them, or of those behind them, are held again. See: tieout dlq list"
-                if result.still_held
-                else ""
-            )
-        )
-    finish(not result.still_held)
+    _report("Replayed", dlq.replay(loaded, load_app(loaded), selection, dlq.actor()), json)
 
 
 @dlq.command()
@@ -249,19 +254,7 @@ def discard(
     if dry_run:
         _preview(loaded, selection, "discard", json)
         return
-    result = dlq.discard(loaded, load_app(loaded), selection, dlq.actor(), reason)
-    if json:
-        print_json(result)
-    else:
-        say(
-            f"Discarded {result.letters:,}."
-            + (
-                f" {result.still_held:,} of those behind them are still held. See: tieout dlq list"
-                if result.still_held
-                else ""
-            )
-        )
-    finish(not result.still_held)
+    _report("Discarded", dlq.discard(loaded, load_app(loaded), selection, dlq.actor(), reason), json)
 
 
 @dlq.command()

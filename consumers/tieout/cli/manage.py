@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, Yes, confirm, did, finish, load, print_json, say
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, counted
 
 commands = typer.Typer()
 sql = typer.Typer(help="Print the source's SQL, for a DBA to review and apply.", no_args_is_help=True)
@@ -44,7 +44,7 @@ def init(
     with Database(dsn, "source", "tieout") as db:
         text, tables = configuration(db, name and check_name(name))
     config.write_text(text, encoding="utf-8")
-    say(f"Wrote {config} with {tables} table{'' if tables == 1 else 's'}. Read it, then run: tieout setup")
+    say(f"Wrote {config} with {counted(tables, 'table')}. Read it, then run: tieout setup")
 
 
 @commands.command()
@@ -62,7 +62,7 @@ def setup(
     loaded = load(config)
     report = (lambda step: say(f"  would {step}")) if dry_run else did
     Setup(loaded, report, skip or (), adopt or ()).run(dry_run=dry_run)
-    say("Nothing was changed." if dry_run else f"{loaded.name} is set up. Start it with: tieout run")
+    say("Nothing was changed." if dry_run else f"{loaded.name} is set up. If no consumer is running yet: tieout run")
 
 
 @commands.command()

@@ -6,7 +6,7 @@ from tieout.admin.explain import Explanation, Image, Logged
 from tieout.admin.reconcile import Report
 from tieout.admin.status import Status
 from tieout.cli.common import ago, print_table, say, span
-from tieout.messages import key_text
+from tieout.messages import key_text, split_log_version
 from tieout.store.verdicts import Verdict
 
 _SHOWN = 10
@@ -25,13 +25,8 @@ def status(now: Status) -> None:
     if now.connector:
         lines.append(("connector", now.connector))
     if now.slot:
-        lines.append(
-            (
-                "slot",
-                f"{now.slot}, {'streaming' if now.streaming else 'not streaming'}, "
-                f"holds {decimal(now.wal_bytes or 0)} of WAL",
-            )
-        )
+        activity = "streaming" if now.streaming else "not streaming"
+        lines.append(("slot", f"{now.slot}, {activity}; this pipeline holds {decimal(now.wal_bytes or 0)} of WAL"))
     if now.partitions:
         lag = sum(partition.lag or 0 for partition in now.partitions)
         seconds = max(partition.lag_seconds or 0 for partition in now.partitions)
@@ -44,7 +39,7 @@ def status(now: Status) -> None:
             (
                 "dead letters",
                 f"{dead:,}"
-                + (f", and {behind:,} more messages held" if behind else "")
+                + (f", and {behind:,} more held" if behind else "")
                 + (f" (owner: {now.owner})" if now.owner else ""),
             )
         )
@@ -140,6 +135,10 @@ def conclusion(report: Report, repair: bool) -> None:
         say("To mend it: tieout reconcile --repair")
 
 
+def _version(version: int) -> str:
+    return f"version {version}" if version < 1 << 63 else f"log position {split_log_version(version)[0]}"
+
+
 def explanation(found: Explanation) -> None:
     logged = found.changelog[0] if found.changelog else None
 
@@ -147,7 +146,7 @@ def explanation(found: Explanation) -> None:
         return _value(image[name]) if image and name in image else ""
 
     def entry(one: Logged | None) -> str:
-        return "(none)" if one is None else f"version {one.version}" + ("" if one.image else ", deleted")
+        return "(none)" if one is None else _version(one.version) + ("" if one.image else ", deleted")
 
     images = [found.source, *(one.image if one else None for one in (logged, found.ledger))]
     names = list(dict.fromkeys(name for image in images for name in image or ()))

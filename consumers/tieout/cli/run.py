@@ -18,7 +18,7 @@ from tieout.cli.common import (
     say,
     stop_on_signal,
 )
-from tieout.errors import ConfigError
+from tieout.errors import ConfigError, counted
 
 if TYPE_CHECKING:
     from tieout.admin.rederive import Redone
@@ -80,7 +80,7 @@ def rederive(table: str, config: ConfigFile = DEFAULT_CONFIG, json: Json = False
     loaded = load(config)
     with target_of(loaded) as target:
         replicas.remap(loaded, target, table)
-    _report(rederive.rederive(loaded, table), f"keys of {table} rederived", json)
+    _report(rederive.rederive(loaded, table), "key", f"of {table} rederived", json)
 
 
 @commands.command()
@@ -104,7 +104,7 @@ def rerun(
 
     loaded, last = load(config), _moment(until or "9999-01-01")
     result = rederive.rerun(loaded, load_app(loaded), aggregate, type, _moment(since), last, dry_run=dry_run)
-    _report(result, f"events {'would be ' if dry_run else ''}handled again", json)
+    _report(result, "event", f"{'would be ' if dry_run else ''}handled again", json)
 
 
 def _moment(text: str) -> datetime:
@@ -115,11 +115,11 @@ def _moment(text: str) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _report(result: "Redone", what: str, json: bool) -> None:
+def _report(result: "Redone", noun: str, what: str, json: bool) -> None:
     if json:
         print_json(result)
     else:
-        say(f"{result.done:,} {what}" + (f"; {result.failed:,} failed:" if result.failed else "."))
+        say(f"{counted(result.done, noun)} {what}" + (f"; {result.failed:,} failed:" if result.failed else "."))
         for failure in result.failures:
             say(f"  {failure}")
     finish(not result.failed)

@@ -37,7 +37,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 10_000
-_BATCH_BYTES = 12_000_000
+_BATCH_BYTES = 5_000_000
+_ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
 _QUIET_SECONDS = 2
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
@@ -155,7 +156,8 @@ class Consumer:
 
     def _advance(self) -> None:
         if not self._ahead:
-            records = self._reader.read(_BATCH_RECORDS, _BATCH_BYTES, 0 if self._writing else 0.1)
+            size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
+            records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
             self._ahead = decode(records, self._decoders)
         batch, handled = self._take()
         self._finish_writing()

@@ -98,12 +98,14 @@ class Reader:
         """What has arrived, up to about `count` records or `size` bytes. It waits only for the first."""
         first = self._consumer.poll(wait)
         records: list[Any] = [] if first is None else [first]
-        while records and len(records) < count and size > 0:
-            more = self._consumer.consume(min(_SLICE, count - len(records)), 0)
+        taken = sum(map(len, records))
+        while records and len(records) < count and taken < size:
+            fitting = (size - taken) * len(records) // (taken + 1) + 1  # if the next are as large as these
+            more = self._consumer.consume(min(_SLICE, fitting, 10 * len(records), count - len(records)), 0)
             if not more:
                 break
             records += more
-            size -= sum(map(len, more))
+            taken += sum(map(len, more))
         if error := next(filter(None, map(Message.error, records)), None):
             self.placed = False
             raise _failure(error)

@@ -49,10 +49,11 @@ from pg_collation c where oid = $1::text::regcollation and not collisdeterminist
 """
 
 
-def copy_types(source: Database, target: Database, shape: Shape, columns: list[str]) -> None:
-    """Give the target the types of these source columns, and any enum labels that it lacks."""
+def copy_types(source: Database, target: Database, shape: Shape, columns: list[str]) -> list[str]:
+    """Give the target the types of these source columns. Returns the steps of adding labels to enums that it had."""
+    added: list[str] = []
     if shape.origin != "catalog":
-        return
+        return added
     with source.transaction():
         source.run("set local search_path = pg_catalog")
         types = source.rows(_TYPES, catalog.qualified(shape), columns)
@@ -67,12 +68,14 @@ def copy_types(source: Database, target: Database, shape: Shape, columns: list[s
                 if known and label not in known:
                     following = next((f" before {literal(later)}" for later in labels[place:] if later in known), "")
                     target.run(f"alter type {name} add value {literal(label)}{following}")
+                    added.append(f"add the label {label!r} to {name} in the target")
     for column in map(shape.column, columns):
         # Only a nondeterministic collation changes which values are equal; any other can be done without.
         if column.collation and not _has_collation(target, column):
             for schema, statement in source.rows(_COLLATION, column.collation):
                 target.run(f"create schema if not exists {schema}")
                 target.run(statement)
+    return added
 
 
 def collate(target: Database, column: Column) -> str:

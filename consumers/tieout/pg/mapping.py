@@ -161,6 +161,16 @@ def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Tabl
         and column.name not in new.source.names
         and now[column.number].name not in old.source.names
     }
+    for origin in old.inputs([name for name in old.mapping if not old.is_plain(name)]):
+        as_before = msgspec.structs.replace(new, source=old.source)
+        if origin not in new.source.names and origin in as_before.inputs(
+            [n for n in new.mapping if not new.is_plain(n)]
+        ):
+            became = f"renamed to {renamed[origin]}" if origin in renamed else "dropped"
+            raise Drift(
+                f"The column {origin} of {new.name} was {became} in the source, and `columns` or `where` uses it. "
+                f"Mend [tables.{new.name}], and run: tieout setup"
+            )
     for name, origin in old.mapping.items():
         if name not in new.target.names or not old.is_plain(name) or origin in new.settings.exclude:
             continue

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from tieout.apply.applier import Applier
 from tieout.config import Config
-from tieout.errors import TieoutError
+from tieout.errors import TieoutError, counted
 from tieout.messages import table_stream
 from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
@@ -185,5 +185,5 @@ def _conclude(verdict: Verdict, unmended: int, unsure: bool) -> None:
         "diverged" if unmended else "unverified" if unsure else "repaired" if verdict.diverged else "agreed"
     )
     verdict.summary = " ".join(
-        [f"{verdict.source_rows:,} rows compared ({verdict.covered}): {found}{mended}.", *verdict.notes]
+        [f"{counted(verdict.source_rows, 'row')} compared ({verdict.covered}): {found}{mended}.", *verdict.notes]
     )

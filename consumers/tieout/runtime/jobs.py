@@ -191,7 +191,7 @@ class Jobs:
     def _reconcile(self, names: list[str]) -> None:
         def report(verdict: Verdict) -> None:
             level = logging.INFO if verdict.verdict == "agreed" else logging.WARNING
-            log.log(level, "Run %s: %s is %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
+            log.log(level, "Run %s, %s: %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
 
         reconcile.reconcile(
             self.config, names, functools.partial(schedule.request_for, self.config.reconcile), self.stop, report

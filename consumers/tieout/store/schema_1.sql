@@ -11,6 +11,7 @@ create table pipeline (
     audited_at timestamptz,
     fenced text,                                 -- a snapshot of the source that a passed fence followed
     missing bigint not null default 0,           -- messages that the last audit did not find
+    unfit json not null default '{}',            -- tables that both sides have and that cannot be compared, and why
     scheduled_at timestamptz not null default now(),  -- when the last scheduled reconciliation began
     inbox_horizon timestamptz                    -- the inbox has forgotten events older than this, in source time
 );

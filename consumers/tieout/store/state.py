@@ -21,6 +21,7 @@ class State(msgspec.Struct):
     audited_at: datetime | None
     fenced: str | None
     missing: int
+    unfit: dict[str, str]
     scheduled_at: datetime
     inbox_horizon: datetime | None
 
