@@ -32,6 +32,7 @@ def run(p, *, seed, messages, faults, pause, only=None, without=None, report=pri
             eventually(lambda due=messages * number // faults: traffic.messages >= due, seconds=600)
             report(f"{time.monotonic() - began:5.0f} s, {traffic.messages:>9,} messages: fault {number}, {name}")
             chaos.revive()
+            assert not any("Halted" in c.log.read_text() for c in chaos.consumers), "an outage has halted the pipeline"
             getattr(chaos, name)()
     chaos.finish()
 

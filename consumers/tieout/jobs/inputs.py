@@ -3,11 +3,14 @@
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, nearest
 from tieout.kafka.cluster import Cluster, Topic
+from tieout.messages import Partition
 from tieout.pg.db import Database
+from tieout.retry import wait_until
 from tieout.store import progress, registry
 
 LOCK = "topics"  # held by whoever changes topics and progress together
 HEAL = "Recover with: tieout heal"
+_REJOIN_SECONDS = 30
 
 
 def require_topics(config: Config, cluster: Cluster, names: list[str]) -> dict[str, Topic]:
@@ -56,7 +59,13 @@ def verify(config: Config, cluster: Cluster, target: Database) -> None:
                 f"The topic {row.topic} went from {known} to {topic.partitions} partitions, which moves keys and can "
                 f"reorder them. (`tieout repartition` is the safe way.) {HEAL}"
             )
-    ends = cluster.ends(topics.values())
+    ends: dict[Partition, int] = {}
+
+    def reached() -> bool:  # a broker that has just come back shows an older end until its replicas have rejoined
+        ends.update(cluster.ends(topics.values()))
+        return all(row.next_offset <= ends[row.topic, row.partition] for row in rows)
+
+    wait_until(reached, _REJOIN_SECONDS, 0.5)
     for row in rows:
         start, end = starts[row.topic, row.partition], ends[row.topic, row.partition]
         if not start <= row.next_offset <= end:

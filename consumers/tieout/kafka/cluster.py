@@ -136,7 +136,11 @@ class Cluster:
         wanted = {TopicPartition(topic.name, number): which for topic in topics for number in range(topic.partitions)}
         with self._asking():
             answers = self._admin.list_offsets(wanted, request_timeout=_TIMEOUT) if wanted else {}
-            return {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+            offsets = {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+        for (topic, number), offset in offsets.items():
+            if offset < 0:  # which is how the client reports a leader that went away, with no error
+                raise Outage(f"Kafka has no leader for {topic}[{number}]. Check the brokers.")
+        return offsets
 
     def members(self) -> list[str]:
         """The client ids of the consumers in the pipeline's group."""
