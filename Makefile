@@ -7,6 +7,9 @@ demo: .venv/ready
 	$(BIN)/tieout demo
 
 test: lint
+	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
+	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer
+	scripts/need 'command -v openssl' openssl
 	$(BIN)/pytest -n 3
 
 test-ops: .venv/ready

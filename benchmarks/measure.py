@@ -34,7 +34,7 @@ class Bench:
                     figures[label].append(figure)
         for label, values in figures.items():
             print(
-                f"  {label:<64}{_number(statistics.median(values)):>10}  ({_number(min(values))} to "
+                f"  {label:<70}{_number(statistics.median(values)):>10}  ({_number(min(values))} to "
                 f"{_number(max(values))})",
                 flush=True,
             )
@@ -43,7 +43,7 @@ class Bench:
     def target(self, label, figure, *, at_least=None, at_most=None):
         met = figure >= at_least if at_most is None else figure <= at_most
         goal = f"at least {at_least:,}" if at_most is None else f"at most {at_most:,}"
-        print(f"  {'met   ' if met else 'MISSED'} {label:<57}{_number(figure):>10}  ({goal})", flush=True)
+        print(f"  {'met   ' if met else 'MISSED'} {label:<63}{_number(figure):>10}  ({goal})", flush=True)
         if not met:
             self.missed.append(label)
 

@@ -4,14 +4,19 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import workload
 from benchmarks.measure import Command
 from tieout.stack.system import cache_dir
 
 DIFFERENCES = 100
-# Its default, and the settings that were fastest in a sweep of threads, factor and threshold on this table.
-RELADIFF_SETTINGS = [["-j", "1"], ["-j", "2", "--bisection-factor", "1024", "--bisection-threshold", "4096"]]
+# Its default bisection, and two that reach small segments in two rounds on this many rows.
+RELADIFF_SETTINGS = [
+    ["-j", "2"],
+    ["-j", "2", "--bisection-factor", "64", "--bisection-threshold", "1024"],
+    ["-j", "2", "--bisection-factor", "128", "--bisection-threshold", "256"],
+]
 
 
 def reladiff():
@@ -23,9 +28,16 @@ def reladiff():
 
 
 def fill(p, rows):
-    for db in (p.source, p.target):
-        db(f"create unlogged table docs ({workload.COLUMNS}); {workload.insert('docs', 1, rows)}")
+    def one(db):
+        db(
+            f"create unlogged table docs ({workload.COLUMNS.replace('primary key', '')}); "
+            f"{workload.insert('docs', 1, rows)}"
+        )
+        db("alter table docs add primary key (id)")
         db("vacuum analyze docs")
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(one, (p.source, p.target)))
 
 
 def beside_reladiff(bench):
@@ -33,10 +45,8 @@ def beside_reladiff(bench):
     with bench.pipeline() as p:
         fill(p, rows)
         # A streaming pipeline, as users run it: the fence confirms, and no settling time is needed.
-        p.source("alter table docs set logged")
         p.configure("[tables.docs]").setup(skip=["connector"])
         p.target(f"update {p.state}.tables set loaded = true, doubt = null")
-        p.source("checkpoint")
 
         def ours(expected):
             command = Command(p, "reconcile", "docs", "--json").wait(int(bool(expected)))
@@ -67,7 +77,10 @@ def beside_reladiff(bench):
                 f"update docs set status = 'void' where id in (select 1 + g * 7368787 % {rows} "
                 f"from generate_series(1::bigint, {expected}) g)"
             )
-            runs = [lambda n=expected, settings=settings: theirs(n, settings) for settings in RELADIFF_SETTINGS]
+            runs = [
+                lambda n=expected, settings=settings: theirs(n, settings)
+                for settings in RELADIFF_SETTINGS[: 3 if expected else 1]
+            ]
             found = bench.interleave([lambda n=expected: ours(n), *runs])
             best = min(seconds for label, seconds in found.items() if label.startswith("reladiff"))
             bench.target(

@@ -20,7 +20,6 @@ from tieout.stack.local import free_port
 
 @pytest.fixture
 def certificate(tmp_path):
-    subprocess.run(["scripts/need", "command -v openssl", "openssl"], check=True)
     request = (
         "req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -addext subjectAltName=IP:127.0.0.1 -keyout key.pem "
         "-out cert.pem"

@@ -158,7 +158,6 @@ def test_a_source_without_logical_decoding_is_told_what_to_change(p, tmp_path, m
 
 
 def test_a_pooler_is_refused_at_the_start(p):
-    subprocess.run(["scripts/need", "test -x /usr/sbin/pgbouncer || command -v pgbouncer", "pgbouncer"], check=True)
     port, server = free_port(), p.stack.target
     settings = f"""[databases]\n* = host=127.0.0.1 port={server.port} user=postgres password={server._password}
 [pgbouncer]\nlisten_addr=127.0.0.1\nlisten_port={port}\nunix_socket_dir=\nauth_type=any\npool_mode=transaction\n"""

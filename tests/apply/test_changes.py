@@ -288,3 +288,16 @@ def test_a_filter_sees_the_sources_types_and_a_key_in_any_order_loads(p, direct,
     p.target("create table t (a int, b int, priority text, primary key (a, b))")
     direct.setup("""[tables.t]\nkey = ["b", "a"]\nwhere = "priority >= 'medium'" """)
     assert p.target("select priority, count(*) from t group by 1 order by 1") == [("high", 3), ("medium", 3)]
+
+
+def test_a_changes_image_can_be_edited_and_its_version_cannot(p, direct):
+    p.source("create table t (id int primary key, code text)")
+    p.target("create table t (id int primary key, code varchar(2))")
+    direct.setup("[tables.t]")
+    p.source("insert into t values (1, 'long')")
+    direct.apply()
+    newer = dlq.letter(direct.target, 1).value.replace('"version":1', '"version":9')
+    assert "only a change's image" in p.cli("dlq", "edit", 1, "--value", newer, status=2)
+    p.cli("dlq", "edit", "--table", "t", "--set", '{"code": "ok"}')
+    p.cli("dlq", "replay", 1)
+    assert p.target("select * from t") == [(1, "ok")]

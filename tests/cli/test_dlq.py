@@ -63,11 +63,19 @@ def test_parked_told_edited_replayed_and_discarded(p, webhook):
     p.cli("dlq", "replay", ids["a"])
     assert p.target("select * from done") == [("d", 4), ("a", 1), ("a", 2)]
 
+    p.cli("dlq", "edit", "--all", "--set", '{"rate": 0.10}')
+    assert {letter["value"][-12:] for letter in p.json("dlq", "show", "--all")} == {'"rate":0.10}'}
     assert "Which dead letters?" in p.cli("dlq", "discard", "--reason", "x", status=2)
     assert "needs a reason" in p.cli("dlq", "discard", "--all", status=2)
     assert len(received) == 2
     p.cli("dlq", "discard", "--all", "--reason", "test orders")
     trail = [(step["action"], step["reason"]) for step in p.json("dlq", "trail")]
-    assert trail == [*[("discard", "test orders")] * 2, ("replay", None), ("edit", None), *[("replay", None)] * 3]
+    assert trail == [
+        *[("discard", "test orders")] * 2,
+        *[("edit", None)] * 2,
+        ("replay", None),
+        ("edit", None),
+        *[("replay", None)] * 3,
+    ]
     eventually(lambda: received[-1]["title"], f"tieout {p.name} is well again (billing)")
     assert "s3cret" not in consumer.log.read_text()

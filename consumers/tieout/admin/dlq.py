@@ -1,4 +1,4 @@
-"""Dead letters: listing, reading, editing, replaying and discarding them."""
+"""Dead letters: listing, reading, replaying and discarding them."""
 
 import getpass
 import socket
@@ -18,7 +18,7 @@ from tieout.config import Config
 from tieout.decode.records import Decoders, decode, decoders
 from tieout.errors import ConfigError
 from tieout.jobs import release
-from tieout.messages import Change, Unreadable, position
+from tieout.messages import Change, position
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.store import held, registry, state
@@ -140,7 +140,7 @@ def trail(db: Database, limit: int) -> list[dict[str, Any]]:
     return db.structs(dict[str, Any], f"select {columns} from @.held_trail order by id desc limit $1", limit)
 
 
-def _dead(db: Database, selection: Selection) -> list[int]:
+def selected(db: Database, selection: Selection) -> list[int]:
     """The dead letters that match, and any waiting messages that are named by id."""
     state.read(db)
     states = "'dead', 'waiting'" if selection.ids else "'dead'"
@@ -158,7 +158,7 @@ def _dead(db: Database, selection: Selection) -> list[int]:
     return ids
 
 
-def _leave_trail(db: Database, action: str, ids: list[int], who: str, reason: str | None = None) -> None:
+def leave_trail(db: Database, action: str, ids: list[int], who: str, reason: str | None = None) -> None:
     """A replay keeps no copy of the message, which it is about to apply."""
     db.run(
         """insert into @.held_trail (action, actor, reason, held_id, stream, key, event_id, version, cause, raw_value)
@@ -173,8 +173,8 @@ def _leave_trail(db: Database, action: str, ids: list[int], who: str, reason: st
 
 
 def preview(config: Config, db: Database, selection: Selection) -> Preview:
-    ids = _dead(db, selection)
-    replicas, superseded, others = registry.read(db), [], _decoders(config, db)
+    ids = selected(db, selection)
+    replicas, superseded, others = registry.read(db), [], decoders_of(config, db)
     for start in range(0, len(ids), _PAGE):
         page = f"select id, {held.RAW_COLUMNS} from @.held where id = any ($1::bigint[]) and version is not null"
         by_table = defaultdict(list)
@@ -196,41 +196,13 @@ def preview(config: Config, db: Database, selection: Selection) -> Preview:
     return Preview(len(ids), sorted(superseded), len(_behind(db, ids)))
 
 
-def _decoders(config: Config, db: Database) -> Decoders:
+def decoders_of(config: Config, db: Database) -> Decoders:
     return decoders(config, [replica.spec for replica in registry.read(db).values()])
 
 
 def _behind(db: Database, ids: list[int]) -> list[int]:
     lines = "select key, stream from @.held where id = any ($1::bigint[])"
     return db.column(f"select id from @.held where state = 'waiting' and (key, stream) in ({lines})", array(ids))
-
-
-def edit(config: Config, db: Database, held_id: int, value: bytes, who: str, *, dry_run: bool = False) -> None:
-    """Replace an event's payload, or a change's message. What identifies and orders it cannot be changed."""
-    with db.transaction():
-        _dead(db, Selection((held_id,)))
-        row = list(db.rows(f"select {held.RAW_COLUMNS} from @.held where id = $1 for update", held_id)[0])
-        try:
-            msgspec.json.decode(value, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ConfigError(f"Nothing was changed: {error}. Give valid JSON.") from None
-        before, after = decode(
-            [held.stored_record(row), held.stored_record([*row[:4], value, row[5]])], _decoders(config, db)
-        )
-        if isinstance(after, Unreadable):
-            raise ConfigError(f"Nothing was changed: {after.error}.")
-        identity = ("kind", "table", "key", "version")
-        if isinstance(before, Change) and any(getattr(before, name) != getattr(after, name) for name in identity):
-            raise ConfigError(
-                "Nothing was changed: only a change's image can be edited, or it could overtake a newer one."
-            )
-        if not dry_run:
-            _leave_trail(db, "edit", [held_id], who)
-            db.run(
-                "update @.held set raw_value = $2, original_value = coalesce(original_value, raw_value) where id = $1",
-                held_id,
-                value,
-            )
 
 
 def discard(config: Config, app: App, selection: Selection, who: str, reason: str) -> Released:
@@ -243,8 +215,8 @@ def discard(config: Config, app: App, selection: Selection, who: str, reason: st
 
 def discard_in(db: Database, selection: Selection, who: str, reason: str) -> None:
     """In the caller's transaction, and with no release."""
-    ids = _dead(db, selection)
-    _leave_trail(db, "discard", ids, who, reason)
+    ids = selected(db, selection)
+    leave_trail(db, "discard", ids, who, reason)
     for stream in set(db.column("delete from @.held where id = any ($1::bigint[]) returning stream", array(ids))):
         if stream.startswith("table "):
             registry.doubt(db, stream.removeprefix("table "), "a change to it was discarded")
@@ -252,7 +224,7 @@ def discard_in(db: Database, selection: Selection, who: str, reason: str) -> Non
 
 def replay(config: Config, app: App, selection: Selection, who: str) -> Released:
     def requeue(db: Database, ids: list[int]) -> None:
-        _leave_trail(db, "replay", ids, who)
+        leave_trail(db, "replay", ids, who)
         db.run("update @.held set state = 'waiting' where id = any ($1::bigint[])", array(ids))
 
     return _release(config, app, selection, requeue)
@@ -268,7 +240,7 @@ def _release(config: Config, app: App, selection: Selection, act: Callable[[Data
     ):
         db = applier.db
         with db.transaction():
-            ids = _dead(db, selection)
+            ids = selected(db, selection)
             affected = array(ids + _behind(db, ids))
             if config.handlers is None and db.value("select exists (select from @.held where claimed)"):
                 raise ConfigError("Held events need their handlers, and tieout.toml names none. Set `handlers`.")

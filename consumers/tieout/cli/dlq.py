@@ -18,7 +18,6 @@ commands = typer.Typer()
 dlq = typer.Typer(help="List, read, edit, replay and discard dead letters.", no_args_is_help=True)
 commands.add_typer(dlq, name="dlq")
 
-Id = Annotated[int, typer.Argument(min=1, max=2**62)]
 Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=1, max=2**62)]
 All = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 Stream = Annotated[
@@ -129,37 +128,48 @@ def show(
 
 @dlq.command()
 def edit(
-    id: Id,
-    value: Annotated[
-        str | None, typer.Option(metavar="JSON", help="The new payload, or a change's new message.")
+    ids: Ids = None,
+    members: Annotated[
+        str | None, typer.Option("--set", metavar="JSON", help="Members of the payload or image to set.")
     ] = None,
+    value: Annotated[str | None, typer.Option(metavar="JSON", help="The whole new payload or message.")] = None,
     file: Annotated[Path | None, typer.Option(help="The same, from a file, or - for standard input.")] = None,
+    stream: Stream = None,
+    key: Key = None,
+    cause: Cause = None,
+    everything: All = False,
     dry_run: DryRun = False,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
-    """Correct a dead letter, in $EDITOR unless a value is given. The original is kept."""
-    from tieout.admin import dlq
+    """Correct dead letters: many with --set, or one as a whole, by default in $EDITOR. The original is kept."""
+    from tieout.admin import dlq, dlq_edit
     from tieout.pg.db import target_of
 
-    loaded = load(config)
+    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
+    if sum(option is not None for option in (members, value, file)) > 1:
+        raise ConfigError("Give only one of --set, --value and --file.")
     with target_of(loaded) as target:
-        if file:
-            with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as given:
-                content = given.read(_LARGEST_EDIT + 1)
-            if len(content) > _LARGEST_EDIT:
-                raise ConfigError(f"{file} is larger than 64 MB, the limit for a message. Is it the right file?")
-            try:
-                value = content.decode("utf-8-sig")
-            except UnicodeDecodeError:
-                raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-        elif value is None:
-            value = _in_editor(dlq.letter(target, id).value or "")
-        dlq.edit(loaded, target, id, value.strip().encode(errors="replace"), dlq.actor(), dry_run=dry_run)
-    say(
-        f"Message {id} can take that value."
-        if dry_run
-        else f"Message {id} is edited. Apply it with: tieout dlq replay {id}"
-    )
+        if members is not None:
+            rewrite = dlq_edit.set_members(members.encode(errors="replace"))
+        elif len(selection.ids) != 1:
+            raise ConfigError("A whole new value fits one message. Give one id, or change members of many with --set.")
+        else:
+            if value is None:
+                value = _read(file) if file else _in_editor(dlq.letter(target, selection.ids[0]).value or "")
+            rewrite = dlq_edit.replace_with(value.strip().encode(errors="replace"))
+        edited = counted(dlq_edit.edit(loaded, target, selection, rewrite, dlq.actor(), dry_run=dry_run), "message")
+    say(f"Would edit {edited}." if dry_run else f"Edited {edited}. Next: tieout dlq replay")
+
+
+def _read(file: Path) -> str:
+    with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as given:
+        content = given.read(_LARGEST_EDIT + 1)
+    if len(content) > _LARGEST_EDIT:
+        raise ConfigError(f"{file} is larger than 64 MB, the limit for a message. Is it the right file?")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _in_editor(text: str) -> str:
@@ -177,7 +187,7 @@ def _in_editor(text: str) -> str:
             [*shlex.split(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"), path]
         ).returncode:
             raise ConfigError("The editor failed, so nothing was changed.")
-        return path.read_text(encoding="utf-8-sig")
+        return _read(path)
 
 
 def _report(done: str, result: "Released", json: bool) -> None:
