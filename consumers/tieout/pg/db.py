@@ -135,6 +135,8 @@ class Database:
         try:
             with conn.transaction():
                 yield
+        except psycopg.Rollback:  # it gets this far only if the connection broke before it could be carried out
+            raise Outage(f"The connection to the {self.side} was lost. Try again.") from None
         finally:
             self._depth -= 1
 
