@@ -337,3 +337,22 @@ def test_without_an_owner_a_failing_message_halts_and_nothing_is_skipped(p):
     p.configure("[topics]\npartitions = 1", handlers=COUNTER.replace('payload["n"]', 'payload.get("n", 3)')).drain()
     assert_once_and_in_order(p, 6)
     assert "all is well" in p.cli("status")
+
+
+def test_a_seek_that_the_client_overshoots_skips_nothing(p):
+    overshoot = """
+from confluent_kafka import TopicPartition
+from tieout.kafka.reader import Reader
+place, faults = Reader.place, [3]
+def overshooting(self, offsets):
+    place(self, offsets)
+    for topic, partition in self.assigned if self.placed and faults and faults.pop() else ():
+        self._consumer.seek(TopicPartition(topic, partition, offsets[topic, partition] + 3 * topic.endswith("events")))
+Reader.place = overshooting
+"""
+    p.target(PAID)
+    p.configure("[topics]\npartitions = 1", handlers=COUNTER + overshoot).setup()
+    payments(p, 0, 50)
+    eventually(lambda: p.cluster.ends(p.cluster.topics([f"{p.name}.events"]).values())[f"{p.name}.events", 0] > 50)
+    assert "being read again" in p.drain()
+    assert_once_and_in_order(p, 50)

@@ -24,7 +24,9 @@ stack.up()
 p = Pipeline(stack, logs)
 try:
     report = functools.partial(print, flush=True)
-    violations = run(p, seed=options.seed, messages=options.messages, faults=options.faults, pause=1, report=report)
+    violations = run(
+        p, seed=options.seed, messages=options.messages, faults=options.faults, pause=0.7, rate=6000, report=report
+    )
 finally:
     for process in p.processes:
         process.kill()

@@ -16,7 +16,7 @@ SECTIONS = """
 """
 
 
-def run(p, *, seed, messages, faults, pause, only=None, without=None, report=print):
+def run(p, *, seed, messages, faults, pause, rate=2000, only=None, without=None, report=print):
     """Returns the violations. `faults` are drawn in shuffled rounds of the whole menu, or of `only`."""
     rng, env = random.Random(seed), {"WITHOUT": without or ""}
     p.source("set check_function_bodies = off;" + workload.SOURCE)
@@ -26,7 +26,7 @@ def run(p, *, seed, messages, faults, pause, only=None, without=None, report=pri
     p.sync()
     while len(plan) < faults:
         plan += rng.sample(menu := only or chaos.menu(), len(menu))
-    with workload.Traffic(p, 2000, seed) as traffic:
+    with workload.Traffic(p, rate, seed) as traffic:
         for number, name in enumerate(plan[:faults], 1):
             time.sleep(rng.uniform(0, 2 * pause))
             eventually(lambda due=messages * number // faults: traffic.messages >= due, seconds=600)

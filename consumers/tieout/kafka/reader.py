@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from tieout.config import Config
 from tieout.errors import Outage, TieoutError
 from tieout.kafka import settings
+from tieout.kafka.continuity import Continuity
 from tieout.messages import Partition, Record
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Reader:
         self.joined = False
         self.placed = False
         self._topics: list[str] = []
+        self._continuity = Continuity()
         self._before_placing: dict[Partition, int] = {}
 
     def subscribe(self, topics: list[str]) -> None:
@@ -56,8 +58,10 @@ class Reader:
         return {(at.topic, at.partition): at.offset for at in found}
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        at_end = [TopicPartition(at.topic, at.partition, OFFSET_END) for at in partitions]
-        (consumer.incremental_assign if self._incremental else consumer.assign)(at_end)
+        # Any real offset will do until `place`. A logical one is looked up later, and the answer could undo a seek.
+        anywhere = [TopicPartition(at.topic, at.partition, 0) for at in partitions]
+        (consumer.incremental_assign if self._incremental else consumer.assign)(anywhere)
+        consumer.pause(anywhere)
         self.joined = True
         self._reassign(self.assigned | {(at.topic, at.partition) for at in partitions})
 
@@ -84,6 +88,7 @@ class Reader:
                 self._consumer.poll(0.02)
             else:
                 self.placed, self._before_placing = True, self._positions()  # a seek does not reset them
+                self._continuity.restart(offsets)
                 return
 
     def idle(self, seconds: float) -> None:
@@ -109,6 +114,9 @@ class Reader:
         if error := next(filter(None, map(Message.error, records)), None):
             self.placed = False
             raise _failure(error)
+        if self.placed and not self._continuity.holds(records):
+            log.info("Kafka's offsets have a gap, so they are being read again")
+            self.placed = False
         return records if self.placed else []
 
     def commit(self, offsets: Mapping[Partition, int], answered: Callable[[object], None]) -> None:
