@@ -69,7 +69,7 @@ def beside_reladiff(bench):
                 "--assume-unique-key",
                 *settings,
             ]
-            assert len(subprocess.check_output(command).splitlines()) == 2 * expected
+            assert sum(line.startswith(b"+ ") for line in subprocess.check_output(command).splitlines()) == expected
             return {f"reladiff {' '.join(settings)}, s": time.perf_counter() - began}
 
         for expected, times in ((0, 2), (DIFFERENCES, 5)):

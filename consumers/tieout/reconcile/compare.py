@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from tieout.errors import TieoutError
 from tieout.pg.arrays import array, arrays
-from tieout.pg.db import Database
+from tieout.pg.db import Database, quote
 from tieout.reconcile.sides import Seen, Side
 from tieout.store.verdicts import Bucket
-from tieout.tables import Buckets
+from tieout.tables import INTEGERS, Buckets
 
 log = logging.getLogger(__name__)
 
 _ROWS_PER_BUCKET = 500
+_ROWS_PER_RANGE = 200
+_RANGES_PER_PAGE = 200
+_SPARSEST = 16  # key values for each row
 _MOST_BUCKETS = 1 << 14
 _MOST_NAMED_BUCKETS = 50_000  # with more than this differing, every row is listed
 _SPOOL_BYTES = 4_000_000
@@ -58,6 +61,7 @@ class Comparison:
     def __init__(self, work: Database, sides: tuple[Side, Side], settings: Buckets, rows: int, pace: Pace) -> None:
         self._work, self._sides, self._settings, self._pace = work, sides, settings, pace
         self._mask = min(_MOST_BUCKETS, 1 << max(4, (rows // _ROWS_PER_BUCKET).bit_length())) - 1
+        self._shift = None if settings.by else _range_shift(sides, rows)
         self._pages: dict[Side, list[str]] = {}
         self._spooling = threading.Lock()
         self.source_rows = self.target_rows = self.candidates = self.absent_in_source = 0
@@ -90,6 +94,9 @@ class Comparison:
         self.source_rows, self.target_rows = map(int, work.value(f"select {both('rows')} from buckets"))
         if ids := work.column(f"select id from differing limit {_MOST_NAMED_BUCKETS + 1}"):
             work.run("create index on differing (id)")
+            if self._shift is not None and len(ids) <= _MOST_NAMED_BUCKETS:
+                self._pages = {side: self._ranges(side, sorted(ids), self._shift) for side in self._sides}
+                ids = []
             self._read_both("listed", lambda side, page: self._row_query(side, page, ids))
         self.candidates = work.run(
             """create temp table candidates as
@@ -105,7 +112,15 @@ class Comparison:
     def _bucket(self, side: Side) -> str:
         if self._settings.by:
             return side.hash_of(self._settings.by)
+        if self._shift is not None:
+            return f"({quote(side.key[0])}::bigint >> {self._shift})"
         return f"({side.hash_of(side.key_columns)} & {self._mask})"
+
+    def _ranges(self, side: Side, ids: list[int], shift: int) -> list[str]:
+        """Pages that hold just these buckets, which the key's index finds."""
+        spans = [f"{quote(side.key[0])} between {id << shift} and {(id + 1 << shift) - 1}" for id in ids]
+        groups = (spans[start : start + _RANGES_PER_PAGE] for start in range(0, len(spans), _RANGES_PER_PAGE))
+        return [f"({' or '.join(group)}) and {side.window} and {side.present}" for group in groups]
 
     def _bucket_query(self, side: Side, page: str) -> str:
         by = [side.values[name].sql for name in self._settings.by]
@@ -116,7 +131,9 @@ class Comparison:
                    from {side.relation} where {page} group by {", ".join(["2", *by])}"""
 
     def _row_query(self, side: Side, page: str, ids: list[int]) -> str:
-        wanted = f"{self._bucket(side)} = any ('{array(ids)}'::bigint[])" if len(ids) <= _MOST_NAMED_BUCKETS else "true"
+        wanted = (
+            f"{self._bucket(side)} = any ('{array(ids)}'::bigint[])" if 0 < len(ids) <= _MOST_NAMED_BUCKETS else "true"
+        )
         return f"""select {side is self._sides[0]}, array[{", ".join(side.key_literals)}], {self._bucket(side)},
                           {side.fingerprint}, xmin
                    from {side.relation} where {page} and {wanted}"""
@@ -206,6 +223,16 @@ class Comparison:
             for id, label, counts, sums, _ in rows
         ]
         return (rows[0][-1] if rows else 0), buckets
+
+
+def _range_shift(sides: tuple[Side, Side], rows: int) -> int | None:
+    """A dense integer key sorts alike on both sides, so its buckets can be ranges, and listing one needs no scan."""
+    source, target = sides
+    if len(source.key) > 1 or not {source.key_types[0], target.key_types[0].removeprefix("numeric::")} <= INTEGERS:
+        return None
+    key = quote(source.key[0])
+    span = int(source.db.value(f"select coalesce(max({key})::numeric - min({key}), 0) from {source.relation}"))
+    return (span * _ROWS_PER_RANGE // rows).bit_length() if 0 < span < rows * _SPARSEST else None
 
 
 def _seen(hash: int | None, xmin: str) -> Seen | None:
