@@ -339,7 +339,8 @@ def test_without_an_owner_a_failing_message_halts_and_nothing_is_skipped(p):
     assert "all is well" in p.cli("status")
 
 
-def test_a_seek_that_the_client_overshoots_skips_nothing(p):
+@pytest.mark.parametrize(("by", "said"), [(3, "being read again"), (10**9, "Offset out of range")])
+def test_a_seek_that_the_client_overshoots_skips_nothing(p, by, said):
     overshoot = """
 from confluent_kafka import TopicPartition
 from tieout.kafka.reader import Reader
@@ -347,12 +348,12 @@ place, faults = Reader.place, [3]
 def overshooting(self, offsets):
     place(self, offsets)
     for topic, partition in self.assigned if self.placed and faults and faults.pop() else ():
-        self._consumer.seek(TopicPartition(topic, partition, offsets[topic, partition] + 3 * topic.endswith("events")))
+        self._consumer.seek(TopicPartition(topic, partition, offsets[topic, partition] + BY * topic.endswith("events")))
 Reader.place = overshooting
 """
     p.target(PAID)
-    p.configure("[topics]\npartitions = 1", handlers=COUNTER + overshoot).setup()
+    p.configure("[topics]\npartitions = 1", handlers=COUNTER + overshoot.replace("BY", str(by))).setup()
     payments(p, 0, 50)
     eventually(lambda: p.cluster.ends(p.cluster.topics([f"{p.name}.events"]).values())[f"{p.name}.events", 0] > 50)
-    assert "being read again" in p.drain()
+    assert said in p.drain()
     assert_once_and_in_order(p, 50)

@@ -296,7 +296,7 @@ def test_a_changes_image_can_be_edited_and_its_version_cannot(p, direct):
     direct.setup("[tables.t]")
     p.source("insert into t values (1, 'long')")
     direct.apply()
-    newer = dlq.letter(direct.target, 1).value.replace('"version":1', '"version":9')
+    newer = dlq.letter(direct.target, 1).value.replace('"version":', '"version":9')
     assert "only a change's image" in p.cli("dlq", "edit", 1, "--value", newer, status=2)
     p.cli("dlq", "edit", "--table", "t", "--set", '{"code": "ok"}')
     p.cli("dlq", "replay", 1)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from tieout.config import Config
 from tieout.errors import Outage, TieoutError
@@ -22,7 +22,7 @@ from tieout.messages import Partition, Record
 log = logging.getLogger(__name__)
 
 _SLICE = 2000
-_SEEK_SECONDS = 10
+_SEEK_SECONDS = 3
 
 
 def client_id(config: Config, target: UUID) -> str:
@@ -58,8 +58,8 @@ class Reader:
         return {(at.topic, at.partition): at.offset for at in found}
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        # Any real offset will do until `place`. A logical one is looked up later, and the answer could undo a seek.
-        anywhere = [TopicPartition(at.topic, at.partition, 0) for at in partitions]
+        # This offset is looked up later, and the answer can undo `place`. From the beginning, that skips nothing.
+        anywhere = [TopicPartition(at.topic, at.partition, OFFSET_BEGINNING) for at in partitions]
         (consumer.incremental_assign if self._incremental else consumer.assign)(anywhere)
         consumer.pause(anywhere)
         self.joined = True
@@ -83,7 +83,9 @@ class Reader:
                 for partition in wanted:
                     self._consumer.seek(partition)
             except KafkaException as error:  # a new partition cannot be moved until its fetcher has started
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline:  # one that has run out of range never starts, until it is assigned anew
+                    self._consumer.unsubscribe()
+                    self._consumer.subscribe(self._topics, self._on_assign, self._on_revoke)
                     raise Outage(f"Kafka does not let the consumer resume: {error.args[0].str()}") from None
                 self._consumer.poll(0.02)
             else:
