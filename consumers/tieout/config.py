@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 from cronsim import CronSim, CronSimError
@@ -16,7 +15,7 @@ from msgspec import Meta, Struct, field
 
 from tieout.errors import ConfigError, hide, nearest
 from tieout.registry import shared_registry
-from tieout.tables import Settings, Shape, Table, duration
+from tieout.tables import Settings, Shape, Table, duration, zone
 
 Scalar = str | int | float | bool
 Positive = typing.Annotated[int, Meta(ge=1)]
@@ -59,6 +58,12 @@ class Registry(Struct, frozen=True):
     url: str
 
 
+class OData(Struct, frozen=True):
+    """Its secrets stay out of `[tables]`, which is stored in the target."""
+
+    url: str
+
+
 class Topics(Struct, frozen=True):
     partitions: typing.Annotated[int, Meta(ge=1, le=1024)] = 4
     retention: str = "14d"
@@ -84,10 +89,7 @@ class Reconcile(Struct, frozen=True):
     def __post_init__(self) -> None:
         duration(self.full_every)
         duration(self.settle)
-        try:
-            ZoneInfo(self.timezone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(f'{self.timezone!r} is not a time zone. Use a name such as "Europe/Riga"') from None
+        zone(self.timezone)
         if self.is_cron:
             try:
                 CronSim(self.schedule, datetime.now())
@@ -128,6 +130,7 @@ class Config(Struct, frozen=True):
     kafka: dict[str, Scalar] | None = None
     connect: Connect | None = None
     registry: Registry | None = None
+    odata: OData | None = None
     topics: Topics = Topics()
     dead_letters: DeadLetters = DeadLetters()
     reconcile: Reconcile = Reconcile()

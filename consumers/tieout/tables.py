@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
@@ -19,6 +20,13 @@ def duration(text: str) -> timedelta:
     return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
 
 
+def zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'{name!r} is not a time zone. Use a name such as "Europe/Riga"') from None
+
+
 class Buckets(Struct, frozen=True):
     """`reconcile = { ... }` of a table. Columns go by their names in the target."""
 
@@ -26,16 +34,35 @@ class Buckets(Struct, frozen=True):
     sum: tuple[str, ...] = ()
     lookback: str | None = None
     date: str | None = None  # the column that the lookback applies to; by default the first date in `by`
+    tolerance: Annotated[float, Meta(ge=0)] = 0  # for numbers with a fraction
+    every: str | None = None  # a schedule of its own, or "never"
+    repair: bool | None = None  # whether scheduled runs repair
 
     def __post_init__(self) -> None:
-        if self.lookback:
-            duration(self.lookback)
+        for interval in (self.lookback, self.every != "never" and self.every):
+            if interval:
+                duration(interval)
+
+
+class Owners(Struct, frozen=True):
+    """`owners = { ... }` of a table that both sides write."""
+
+    rows: Literal["source", "target"]  # the side that creates and deletes
+    source: tuple[str, ...] = ()
+    target: tuple[str, ...] = ()
+
+
+class Files(Struct, frozen=True):
+    """`file = { ... }` of a table that comes as exports."""
+
+    snapshots: str | None = None  # a pattern, from the folder of tieout.toml
+    increments: str | None = None
 
 
 class Settings(Struct, frozen=True):
     """A `[tables.NAME]` section."""
 
-    capture: Literal["trigger", "wal"] = "trigger"
+    capture: Literal["trigger", "wal", "poll", "file", "odata"] = "trigger"
     topic: str | None = None
     types: dict[str, str] = field(default_factory=dict)
     target: str | None = None
@@ -46,16 +73,37 @@ class Settings(Struct, frozen=True):
     mark_deleted: str | None = None
     enums: dict[str, tuple[str, ...]] = field(default_factory=dict)
     reconcile: Buckets = Buckets()
+    # Of a table that both sides write.
+    owners: Owners | None = None
+    round: dict[str, Annotated[int, Meta(ge=0, le=30)]] = field(default_factory=dict)
+    sink: str | None = None
+    # Of a table that is polled.
+    cursor: str | None = None
+    overlap: str = "5m"
+    timezone: str | None = None
+    changes: str | None = None  # a change table that has the cursor and the key's columns
+    interval: str | None = None
+    expect: str | None = None  # the longest that it goes without news
+    source: str | None = None  # "module:Class", a `tieout.Source`
+    entity: str | None = None  # OData's name for it
+    file: Files = Files()
 
     def __post_init__(self) -> None:
         if self.topic is not None and (
             self.capture != "trigger" or not re.fullmatch(r"[\w.-]{1,249}", self.topic, re.ASCII)
         ):
             raise ValueError("`topic` must be a topic's name, and leaves nothing to `capture`")
+        for interval in filter(None, (self.overlap, self.interval, self.expect)):
+            duration(interval)
+        if self.timezone:
+            zone(self.timezone)
 
     @property
-    def kind(self) -> Literal["trigger", "wal", "topic"]:
-        return "topic" if self.topic else self.capture
+    def kind(self) -> Literal["trigger", "wal", "topic", "poll"]:
+        """How its changes reach Kafka."""
+        if self.topic:
+            return "topic"
+        return "trigger" if self.capture == "trigger" else "wal" if self.capture == "wal" else "poll"
 
 
 class Column(Struct, frozen=True):

@@ -1,0 +1,46 @@
+"""Python's values as PostgreSQL text literals."""
+
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from tieout.errors import TieoutError
+from tieout.source import Row
+
+Literals = tuple[str | None, ...]
+
+_json = msgspec.json.Encoder(decimal_format="number").encode
+_TEXT = {str, type(None)}
+_WRITERS: dict[type, Callable[[Any], str]] = {
+    bool: lambda value: "t" if value else "f",
+    Decimal: lambda value: f"{value:f}",
+    datetime: lambda value: value.isoformat(" "),
+    date: date.isoformat,
+    time: time.isoformat,
+    timedelta: lambda value: f"{value.days * 86400 + value.seconds} seconds {value.microseconds} microseconds",
+    bytes: lambda value: "\\x" + value.hex(),
+    bytearray: lambda value: "\\x" + value.hex(),
+    memoryview: lambda value: "\\x" + value.hex(),
+    dict: lambda value: _json(value).decode(),
+    list: lambda value: _json(value).decode(),
+}
+
+
+def literal(value: Any) -> str | None:
+    return None if value is None else _WRITERS.get(type(value), str)(value)
+
+
+def tuples(rows: Sequence[Row], names: Sequence[str]) -> list[Literals]:
+    """These columns of each row. A column is converted as a whole, and one that is text already costs nothing."""
+    try:
+        columns = [list(map(itemgetter(name), rows)) for name in names]
+    except KeyError as error:
+        raise TieoutError(
+            f"A row has no column {error}. If the source has dropped or renamed it, do the same to the replica "
+            "and run: tieout setup"
+        ) from None
+    return list(zip(*(c if set(map(type, c)) <= _TEXT else map(literal, c) for c in columns), strict=True))
