@@ -112,7 +112,7 @@ class CursorSource(Source):
         settled = watermark - duration(self.settings.overlap)
         marks = [mark for mark in saved.marks if mark[0] <= settled][-1:] + [m for m in saved.marks if m[0] > settled]
         if highest is not None and (not marks or highest > marks[-1][1]):
-            marks = marks[:: 1 + (len(marks) > _MOST_MARKS)] + [(clock.now, highest)]
+            marks = [*marks[:: 1 + (len(marks) > _MOST_MARKS)], (clock.now, highest)]
         elif marks and highest is not None and highest < marks[0][1]:  # the numbers have started again
             marks = [(clock.now, highest)]
         return _Cursor(clock.now, watermark, still, marks)
