@@ -57,6 +57,24 @@ class Files(Struct, frozen=True):
 
     snapshots: str | None = None  # a pattern, from the folder of tieout.toml
     increments: str | None = None
+    deleted: str | None = None  # the column that flags a deleted row
+    order: Literal["name", "modified"] = "name"
+    settle: str = "2s"  # how long a file must have stood still
+    encoding: str = "utf-8"
+    separator: Annotated[str, Meta(pattern=r'^[^\w"\r\n ]$')] | None = None
+    sheet: str | None = None
+    decimal: Literal[".", ","] | None = None
+    dates: Literal["dmy", "mdy", "ymd"] | None = None
+    nulls: tuple[str, ...] = ()
+    trim: bool = True
+    totals: tuple[str, ...] = ("total", "totals", "subtotal", "grand total", "sum", "summe", "gesamt", "итого", "всего")
+
+    def __post_init__(self) -> None:
+        duration(self.settle)
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f'{self.encoding!r} is not an encoding. Use a name such as "cp1251"') from None
 
 
 class Settings(Struct, frozen=True):

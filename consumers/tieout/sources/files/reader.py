@@ -1,0 +1,87 @@
+"""Files as pages of rows."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, timedelta
+from itertools import repeat
+
+from tieout.errors import ConfigError
+from tieout.source import Page, Row
+from tieout.sources.files.columns import MOMENTS, Literals, base
+from tieout.sources.files.export import Columns, Empty, Export
+from tieout.sources.files.folder import Drop, Folder
+from tieout.sources.files.history import End, Summary, rank
+from tieout.tables import NUMBERS, Settings
+
+log = logging.getLogger(__name__)
+_PAGE = 10_000
+States = dict[tuple[str | None, ...], Row | None]  # None for a deleted row
+
+
+class Reader:
+    def __init__(self, folder: Folder, settings: Settings, key: Sequence[str], types: Mapping[str, str]) -> None:
+        self.folder, self.settings, self.key, self.types = folder, settings, key, types
+        if settings.cursor and base(types.get(settings.cursor, "text")) not in NUMBERS | MOMENTS:
+            raise ConfigError(
+                f"`cursor` names {settings.cursor}, which must be a date, a timestamp or a number, and not excluded. "
+                "Give its type in `types`."
+            )
+
+    def overlaid(self, drop: Drop, increments: list[Drop], previous: End | None, summary: Summary) -> Iterator[Page]:
+        """The file's own rows come last, so that the pages end as it does."""
+        states: States = {}
+        for increment in increments:
+            for page in self._pages(increment, None, Summary()):
+                states |= {self._key(row): row for row in page.rows} | dict.fromkeys(map(self._key, page.gone))
+        changed = [row for row in states.values() if row is not None]
+        for start in range(0, len(changed), _PAGE):
+            yield Page(changed[start : start + _PAGE])
+        for page in self._pages(drop, previous, summary):
+            yield Page([row for row in page.rows if self._key(row) not in states]) if states else page
+
+    def _key(self, row: Row) -> tuple[str | None, ...]:
+        return tuple(map(row.__getitem__, self.key))
+
+    def _pages(self, drop: Drop, previous: End | None, summary: Summary) -> Iterator[Page]:
+        with self.folder.reading(drop):
+            try:
+                export = Export(self.folder.path / drop.name, self.settings, self.key, self.types)
+            except Empty:
+                if drop.snapshot:
+                    raise
+                log.warning("%s is empty, and counts as no changes.", drop.name)
+                return
+            key: tuple[str | None, ...] = ()
+            for live, gone, deleted in export.chunks(flagged=not drop.snapshot):
+                rows, keys = _rows(live), list(zip(*(live[name] for name in self.key), strict=True))
+                summary.rows += len(rows) if drop.snapshot else len(deleted or rows)
+                summary.passes = summary.passes or (previous is not None and previous.key in keys)
+                if self.settings.cursor:
+                    summary.high = _highest([summary.high, *live[self.settings.cursor]])
+                if drop.snapshot:
+                    key = keys[-1] if keys else key
+                    yield Page(rows)
+                else:
+                    yield self._last_states(rows, _rows(gone), deleted)
+            summary.sealed = drop.done or drop.accept or export.grid.sealed
+            if export.last:
+                summary.end = End(key, len(str(export.last[-1])), export.grid.closed or export.footer)
+
+    def _last_states(self, rows: list[Row], gone: list[Row], deleted: list[bool]) -> Page:
+        kinds = (iter(rows), iter(gone))
+        ordered = ((next(kinds[flag]), flag) for flag in deleted or [False] * len(rows))
+        last = {self._key(row): (row, flag) for row, flag in ordered}.values()
+        return Page([row for row, flag in last if not flag], gone=[row for row, flag in last if flag])
+
+
+def _rows(columns: Columns) -> list[Row]:
+    return list(map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values(), strict=True))))
+
+
+def _highest(stamps: Literals) -> str | None:
+    """A row that is dated in the future must not make every later file look old."""
+    present = list(filter(None, stamps))
+    if present and not rank(present[0])[1]:
+        return max(present, key=rank)
+    limit = str(date.today() + timedelta(days=2))
+    return max(filter(limit.__gt__, present), default=None)
