@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pymysql
 import pytest
 
 from tieout.stack import system
@@ -37,7 +38,8 @@ class MariaDB(Service):
             self.run_step([_program("mariadb-install-db"), *options, "--skip-test-db"])
         account = f"{self.user}@'127.0.0.1'"
         (self.folder / "init.sql").write_text(
-            f"create user if not exists {account} identified by '{self.password}';\ngrant all on *.* to {account};\n"
+            f"create user if not exists {account} identified by '{self.password}';\n"
+            f"grant all on *.* to {account} with grant option;\n"
         )
         return [
             _program("mariadbd"),
@@ -70,6 +72,14 @@ class Maria:
     def __init__(self, server):
         self.server, self.name = server, f"t{secrets.token_hex(4)}"
         server.client(f"create database {self.name}").check_returncode()
+        self.url = f"mariadb+pymysql://{server.user}:{server.password}@127.0.0.1:{server.port}/{self.name}"
+
+    def connect(self):
+        """A session whose transaction stays open until it commits."""
+        server = self.server
+        return pymysql.connect(
+            host="127.0.0.1", port=server.port, user=server.user, password=server.password, database=self.name
+        )
 
     def __call__(self, statements):
         done = self.server.client(statements, self.name)
