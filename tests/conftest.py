@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import pipeline as support  # noqa: E402
 from tests.support.direct import Direct  # noqa: E402
 from tests.support.mariadb import maria, mariadb_server  # noqa: E402, F401
+from tests.support.odata import odata  # noqa: E402, F401
 from tests.support.registry import registry  # noqa: E402, F401
 from tests.support.stack import running, turn  # noqa: E402
 from tieout.stack.local import Stack  # noqa: E402

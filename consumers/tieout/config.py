@@ -1,5 +1,6 @@
 """Reads and checks tieout.toml."""
 
+import base64
 import os
 import re
 import tomllib
@@ -7,7 +8,7 @@ import typing
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import msgspec
 from cronsim import CronSim, CronSimError
@@ -62,6 +63,38 @@ class OData(Struct, frozen=True):
     """Its secrets stay out of `[tables]`, which is stored in the target."""
 
     url: str
+    user: str | None = None
+    password: str | None = None
+    token: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    rate: typing.Annotated[float, Meta(ge=0.01)] = 20  # requests a second, of all tables together
+    timeout: str = "60s"
+    page_size: typing.Annotated[int, Meta(ge=2, le=100_000)] = 2000
+
+    def __post_init__(self) -> None:
+        if not duration(self.timeout):
+            raise ValueError('`timeout` must be longer than that, such as "60s"')
+        if not _is_http(self.url) or "@" in urlsplit(self.url).netloc:
+            raise ValueError("`url` must look like https://host/service, with any login in `user` and `password`")
+        if (self.user is None) != (self.password is None) or (self.user and self.token):
+            raise ValueError("give `user` and `password`, or else `token`")
+        for name, value in {**self.headers, "token": self.token or "none"}.items():
+            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and re.fullmatch(r"[!-~]([ -~]*[!-~])?", value)):
+                raise ValueError(f"{name!r} cannot be sent as a header. Use one line of ASCII, with no space around it")
+
+    @property
+    def authorization(self) -> str | None:
+        if self.user is None:
+            return self.token and f"Bearer {self.token}"
+        return "Basic " + base64.b64encode(f"{self.user}:{self.password}".encode()).decode()
+
+    @property
+    def secrets(self) -> list[str]:
+        """A header or a query parameter is one if its name says so, or if it is long enough to be a key."""
+        extras = [*self.headers.items(), *parse_qsl(urlsplit(self.url).query)]
+        named = re.compile(r"auth|key|cookie|sig", re.IGNORECASE).search
+        values = [value for name, value in extras if is_secret(name) or named(name) or len(value) >= 16]
+        return [self.password or "", *(value.split(" ")[-1] for value in (*values, self.authorization or ""))]
 
 
 class Topics(Struct, frozen=True):
@@ -292,16 +325,22 @@ def _hide_secrets(config: Config) -> None:
             hide(str(value))
     for url in config.notify:
         hide(url)
+    for secret in config.odata.secrets if config.odata else ():
+        hide(secret)
     if config.connect:
-        try:
-            parts = urlsplit(config.connect.url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
+        if not _is_http(config.connect.url):
             raise ConfigError("connect.url must look like http://host:8083.")
-        hide(parts.password)
-        hide(unquote(parts.password or ""))
+        password = urlsplit(config.connect.url).password
+        hide(password)
+        hide(unquote(password or ""))
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        return False
 
 
 def check_name(name: str) -> str:
