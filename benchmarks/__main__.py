@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import changes, envelopes, handlers, reconcile, source
+from benchmarks import changes, envelopes, handlers, mariadb, reconcile, source
 from benchmarks.measure import Bench
 from tests.support.stack import running, turn
 
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "handlers": handlers.handlers,
     "dlq": handlers.dead_letters,
     "source": source.costs,
+    "mariadb": mariadb.reading,
     "reconcile": reconcile.beside_reladiff,
     "reconcile-memory": reconcile.memory,
 }

@@ -1,5 +1,6 @@
 """A real MariaDB server with a row binlog."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -87,8 +88,8 @@ class Maria:
         return [tuple(line.split("\t")) for line in done.stdout.splitlines()]
 
 
-@pytest.fixture(scope="session")
-def mariadb_server():
+@contextlib.contextmanager
+def running():
     with tempfile.TemporaryDirectory(prefix="tieout-mariadb-") as folder:
         server = MariaDB(Path(folder))
         try:
@@ -96,6 +97,12 @@ def mariadb_server():
             yield server
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with running() as server:
+        yield server
 
 
 @pytest.fixture
