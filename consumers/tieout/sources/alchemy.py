@@ -1,6 +1,7 @@
 """A table or view of any database that SQLAlchemy reaches."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +22,7 @@ from tieout.sources.mysql import MySql
 from tieout.tables import Settings
 
 _FEWEST_ROWS, _FIRST_ROWS, _MOST_ROWS, _PAGE_BYTES = 10, 100, 10_000, 6_000_000
+_CATALOG_SECONDS = 60
 _PARAMETERS = 900  # in one statement: Oracle takes 1,000 in a list
 
 
@@ -153,8 +155,12 @@ class SqlSource(CursorSource):
     def __init__(self, name: str, settings: Settings, url: str) -> None:
         super().__init__(name, settings)
         self.database = _Database(url)
+        self._forget()
+
+    def _forget(self) -> None:
         self._layouts: dict[str, Layout] = {}
         self._readers: dict[object, _Reader] = {}
+        self._expiry = time.monotonic() + _CATALOG_SECONDS
 
     def layout(self, table: str) -> Layout:
         if table not in self._layouts:
@@ -170,8 +176,7 @@ class SqlSource(CursorSource):
         return self._layouts[table]
 
     def describe(self) -> tuple[Mapping[str, str | None], Sequence[str]]:
-        self._layouts.clear()
-        self._readers.clear()
+        self._forget()
         layout, settings = self.layout(self.name), self.settings
         columns = self.chosen({name: field.type for name, field in layout.fields.items()}, layout.key)
         if settings.cursor:
@@ -183,10 +188,10 @@ class SqlSource(CursorSource):
         return self.settings.changes or self.name
 
     def _reader(self, table: str, names: Sequence[str]) -> _Reader:
+        if time.monotonic() > self._expiry:
+            self._forget()
         identity = table, tuple(names), tuple(self.types.items())
         if identity not in self._readers:
-            if self._readers:  # the table has been set up again, or a second one is read
-                self._layouts.pop(table, None)
             self._readers[identity] = _Reader(self, table, names)
         return self._readers[identity]
 
@@ -197,6 +202,7 @@ class SqlSource(CursorSource):
     def cursor_type(self) -> str:
         fields, cursor = self.layout(self._stamped).fields, self.settings.cursor or ""
         if cursor not in fields:
+            self._forget()
             self.check(fields)
         return unsized(fields[cursor].type)
 

@@ -82,14 +82,16 @@ class MySql(Dialect):
         return Layout(fields, list(connection.scalars(_KEY, table))) if fields else None
 
     def codec(self, column: Expression, field: Field, wanted: str, settings: Settings) -> Codec:
-        kind, number = _kind(field.native), column.op("+")(sa.literal_column("0"))
+        kind = _kind(field.native)
+        padded = kind in ("bit", "year") or "zerofill" in field.native
+        number = column.op("+")(sa.literal_column("0")) if padded else column
         if kind in _WHOLE or kind == "bit":
             if wanted == "boolean":
                 return Codec(_text(number), lambda value: "f" if value == "0" else "t", whole)
             if kind == "bit" and wanted not in (*INTEGERS, "numeric"):
                 width = int(field.native[4:].partition(")")[0])
                 return Codec(_text(number), lambda value: f"{int(value):0{width}b}", lambda text: int(text, 2))
-            return Codec(_text(number), None, whole)  # the sum drops ZEROFILL's zeros
+            return Codec(_text(number), None, whole)
         if kind == "decimal":
             return Codec(_text(number), None, Decimal)
         if kind in ("float", "double"):  # a FLOAT itself prints only six digits

@@ -6,6 +6,7 @@ sorts by.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 
@@ -90,7 +91,8 @@ class ODataSource(CursorSource):
         cursor = self.settings.cursor or ""
         if cursor not in self._models[self._entity].required:
             with contextlib.suppress(Refused):  # not all can compare with null, and reconciliation finds these rows too
-                yield from self._set(self._entity).pages([cursor, *self.types], f"{cursor} eq null", None)
+                pages = self._set(self._entity).pages([cursor, *self.types], f"{cursor} eq null", None)
+                yield from itertools.takewhile(lambda rows: rows[0][cursor] is None, pages)  # or it ignores the filter
 
     def fetch(self, keys: Sequence[Key]) -> Iterator[Row]:
         entities, step = self._set(self._entity), max(1, _TERMS // len(self.key))
