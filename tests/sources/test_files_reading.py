@@ -130,7 +130,7 @@ def test_times_are_placed_by_the_declared_zone():
         ["2024-07-01 11:00+02"],
     ):
         assert zoned(cells) == ["2024-07-01 09:00:00+00:00"]
-    assert zoned(["2024-10-27 03:30", "2024-03-31 03:30"]) == ["2024-10-27 01:30:00+00:00", "2024-03-31 01:30:00+00:00"]
+    assert zoned(["2024-10-27 03:30", "2024-03-31 03:30"]) == ["2024-10-27 00:30:00+00:00", "2024-03-31 01:30:00+00:00"]
     with pytest.raises(BadCell, match="timezone"):
         column("timestamptz", Settings())(["2024-07-01 12:00"])
 

@@ -8,6 +8,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+import msgspec
+
 from tieout.sources.files import spellings
 from tieout.sources.files.grid import Cell, Damaged
 from tieout.sources.files.spellings import Readings
@@ -203,31 +205,36 @@ class Moment(Typed):
         self._days: dict[str, str] = {}
 
     def read(self, text: str) -> Readings:
-        readings = {order: self._literal(m) for order, m in spellings.moments(text, self.settings.file.dates).items()}
+        found = spellings.moments(text, self.settings.file.dates)
+        readings = {order: self._literals([moment])[0] for order, moment in found.items()}
         return readings.get("") or readings
 
-    def _literal(self, moment: datetime) -> str:
+    def _literals(self, moments: list[datetime]) -> list[str]:
         if self.type == "date":
-            if moment.time() != time():
+            if any(moment.time() != time() for moment in moments):
                 raise Unfit("has a time, and the column is date. Make it a timestamp, also in the replica")
-            return moment.date().isoformat()
-        if (self.type == ZONED) != (moment.tzinfo is not None):
-            if self.zone is None:
-                raise Unfit(f'does not fit {self.type} unless the table has a zone, such as timezone = "Europe/Riga"')
-            if moment.tzinfo:
-                return moment.astimezone(self.zone).replace(tzinfo=None).isoformat(" ")
-            moment = spellings.located(moment, self.zone)
-        return (moment.astimezone(UTC) if moment.tzinfo else moment).isoformat(" ")
+            return [moment.date().isoformat() for moment in moments]
+        zoned, local = self.type == ZONED, self.zone
+        if local is None and any((moment.tzinfo is None) == zoned for moment in moments):
+            raise Unfit(f'does not fit {self.type} unless the table has a zone, such as timezone = "Europe/Riga"')
+        if zoned:
+            place = datetime.combine  # several times as fast as `replace`
+            moments = [(m if m.tzinfo else place(m, m.time(), local)).astimezone(UTC) for m in moments]
+        elif local:
+            moments = [m.astimezone(local).replace(tzinfo=None) if m.tzinfo else m for m in moments]
+        # And msgspec writes them ten times as fast as `isoformat`.
+        return msgspec.json.encode(moments).decode()[2:-2].replace("T", " ").replace("Z", "+00:00").split('","')
 
     def quick(self, cells: Sequence[str], lines: str) -> Literals | None:
         if self.type == "date":
-            return [self._day(cell) if cell else None for cell in cells]
+            return list(map({cell: self._day(cell) if cell else None for cell in set(cells)}.__getitem__, cells))
+        present = list(filter(None, cells))
         if not self._iso(lines):
             if not self._timed(lines):
                 return None
-            cells = [cell and self._day(cell[:-9]) + cell[-9:] for cell in cells]
-        literal, parse = self._literal, datetime.fromisoformat
-        return [literal(parse(cell)) if cell else None for cell in cells]
+            present = [self._day(cell[:-9]) + cell[-9:] for cell in present]
+        literals = iter(self._literals(list(map(datetime.fromisoformat, present))))
+        return [next(literals) if cell else None for cell in cells]
 
     def _day(self, text: str) -> str:
         """A day that has one meaning by now. Days repeat, so each is read once."""

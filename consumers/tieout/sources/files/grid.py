@@ -19,7 +19,7 @@ from tieout.errors import TieoutError, nearest
 from tieout.tables import Files
 
 HEAD = 50  # rows in which to look for the header
-_CHUNK, _CHUNK_BYTES = 10_000, 4_000_000
+_CHUNK, _CHUNK_BYTES = 2_000, 4_000_000
 _LONGEST_CELL = 900_000
 _MOST_COLUMNS, _MOST_ROWS = 1600, 1_048_576
 _LARGEST_SHEETS, _LARGEST_REST = 1_000_000_000, 100_000_000  # unpacked; all but the sheets is kept in memory

@@ -12,8 +12,7 @@ from tieout.sources.files.grid import Cell, Refused
 from tieout.tables import Settings
 
 _COUNTS = each(r"0|-?[1-9]\d{0,14}")
-_AMOUNTS = each(r"-?(?:0|[1-9]\d{0,14})(?:[.,]\d++)?")
-_STAMPS = each(r"\d{4}-[01]\d-[0-3]\d[ T][012]\d:\d\d:\d\d(?:\.\d+)?")
+_SHAPE = str.maketrans("23456789", "1" * 8)
 # Leading zeros, a telephone number's plus, too many digits for an amount, or a code such as 12E3.
 _CODE = re.compile(r"^-?0\d|^\+[\d ]+$|(?<![\d.,])\d{16}|^\d+[eE]\d|^(?:\d{4} ){2}|^\d+-$").search
 
@@ -23,23 +22,31 @@ class Guess:
         self.settings, self.key = settings, key
         self.kinds: set[str] = set()
         self.currencies: set[str] = set()
+        self.seen: set[str] = set()
 
     def see(self, cells: Sequence[Cell]) -> None:
         if "text" in self.kinds:
             return
         texts = {cell.strip() for cell in set(cells) if isinstance(cell, str)} - NULLS - {*self.settings.file.nulls}
-        if any(isinstance(cell, Decimal) for cell in cells):
+        if Decimal in set(map(type, cells)):
             self.kinds.add("number")
-        lines = "\n".join(texts) + "\n"
-        if lines.count("\n") > len(texts):
+        lines = "\n".join(texts)
+        if lines.count("\n") >= len(texts):
             self.kinds.update(["text"] if texts else [])
-        elif kind := "whole" if _COUNTS(lines) else "number" if _AMOUNTS(lines) else _STAMPS(lines) and ZONELESS:
-            self.kinds.add(str(kind))
+        elif _COUNTS(lines + "\n"):
+            self.kinds.add("whole")
         else:
-            for text in texts:
+            self._classify(set(lines.translate(_SHAPE).split("\n")))  # amounts and times come in few shapes
+            if "date" in self.kinds:  # and so do codes, which only their digits tell from days
+                self._classify(texts)
+
+    def _classify(self, texts: set[str]) -> None:
+        if len(self.seen) > 100_000:
+            self.seen.clear()
+        for text in texts - self.seen:
+            if "text" not in self.kinds:
                 self.kinds.add(self._kind(text))
-                if "text" in self.kinds:
-                    return
+                self.seen.add(text)
 
     def _kind(self, text: str) -> str:
         if len(text) > 100:

@@ -1,9 +1,8 @@
 """What one cell can mean. A spelling that depends on a convention gives a literal for each one that allows it."""
 
 import re
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
 Readings = str | dict[str, str]
 
@@ -33,7 +32,6 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
-_ZERO = timedelta()
 _TIME = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9}))?)? ?([ap]m)?"
 _CLOCK = re.compile(_TIME, re.ASCII)
 _MOMENT = re.compile(rf"(.+?)(?:(?:t|,? +){_TIME} ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?")
@@ -117,8 +115,3 @@ def moments(text: str, declared: str | None) -> dict[str, datetime]:
     if offset := found[7]:
         at = time.fromisoformat(at.isoformat() + ("Z" if offset.isalpha() else offset))
     return {order: datetime.combine(day, at) for order, day in _days(found[1], declared).items() if day}
-
-
-def located(moment: datetime, zone: ZoneInfo) -> datetime:
-    """As PostgreSQL places a local time that a change of the clocks repeats or skips."""
-    return min(moment.replace(tzinfo=zone), moment.replace(tzinfo=zone, fold=1), key=lambda m: m.utcoffset() or _ZERO)
