@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import changes, envelopes, handlers, mariadb, reconcile, source
+from benchmarks import changes, envelopes, files, handlers, mariadb, reconcile, source
 from benchmarks.measure import Bench
 from tests.support.stack import running, turn
 
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "dlq": handlers.dead_letters,
     "source": source.costs,
     "mariadb": mariadb.reading,
+    "files": files.snapshot,
     "reconcile": reconcile.beside_reladiff,
     "reconcile-memory": reconcile.memory,
 }

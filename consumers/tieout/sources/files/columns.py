@@ -80,7 +80,7 @@ def _text(cell: Cell) -> str:
 class Typed(Column):
     """Each spelling narrows the conventions that the column can be following."""
 
-    remedy = ""
+    remedy = hint = ""
     conventions: frozenset[str] = frozenset()
 
     def read(self, text: str) -> Readings:
@@ -123,7 +123,7 @@ class Typed(Column):
             raise BadCell(
                 cell,
                 f"cannot be read as {self.type}. Correct the file, or change the column's entry in `types`; "
-                "if it means no value, list it in file.nulls",
+                f"if it means no value, list it in file.nulls{self.hint}",
             )
         if isinstance(readings, dict):
             if self.conventions.isdisjoint(readings):
@@ -195,6 +195,7 @@ class Number(Typed):
 
 class Moment(Typed):
     remedy = 'Set file.dates to "dmy", "mdy" or "ymd"'
+    hint = "; if the month comes first, set file.dates"
     _iso = staticmethod(each(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d(?::\d\d)?)?"))
     _timed = staticmethod(each(r"[\d./-]{8,10} [012]\d:\d\d:\d\d"))
 
@@ -205,6 +206,8 @@ class Moment(Typed):
         self._days: dict[str, str] = {}
 
     def read(self, text: str) -> Readings:
+        if re.fullmatch(r"\d{5}([.,]\d+)?", text):
+            raise Unfit("is a spreadsheet's count of days, from 1900 or from 1904. Format the column as dates")
         found = spellings.moments(text, self.settings.file.dates)
         readings = {order: self._literals([moment])[0] for order, moment in found.items()}
         return readings.get("") or readings

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from tieout.errors import nearest
+from tieout.errors import counted, nearest
 from tieout.sources.files import spellings
 from tieout.sources.files.columns import MOMENTS, BadCell, Column, Literals, base, column
 from tieout.sources.files.grid import HEAD, Cell, Refused, Rows, Workbook, grid
@@ -91,7 +91,7 @@ class Export:
     def cells(self) -> Iterator[tuple[Sequence[int], list[Sequence[Cell]]]]:
         """Chunks of data: the rows' numbers, and the cells by column."""
         width, start = len(self.header), self.skip + 1
-        self._unless_last: Refused | None = None
+        self._unless_last = self._if_open = ""  # what is wrong if data follows, and if the last line has no end
         self._gap = False
         self._counted: bool | None = None  # whether keys of no known type have all begun with a digit
         for rows in self.grid.chunks(self.layout, self.skip, width):
@@ -107,6 +107,8 @@ class Export:
             if rows:
                 self.last = rows[-1]
                 yield numbers, columns
+        if self.footer and self._if_open and not self.grid.closed:
+            raise Refused(self._if_open)
 
     def _is_irregular(self, rows: Rows, columns: list[Sequence[Cell]]) -> bool:
         keys = ("\n" + "\n".join(map(str, columns[at])).lower() + "\n" for at in self._keys)
@@ -114,41 +116,52 @@ class Export:
 
     def _is_data(self, number: int, row: list[Cell]) -> bool:
         texts = [str(cell).strip() for cell in row]
-        filled, width = list(filter(None, texts)), len(self.header)
         keys = [texts[at] if at < len(row) else "" for at in self._keys]
-        if not filled or row[:width] == self.header:
+        place, width = f"{self.name}, row {number}", len(self.header)
+        units = number == self.skip + 1 and not any(keys) and not any(map(str.isdigit, "".join(texts)))
+        if units or not any(texts) or row[:width] == self.header:
             self._gap = True
             return False
-        label = self._label(filled[0])
-        if label or not all(keys) or len(filled) == 1 or len(row) != width:
-            place = f"{self.name}, row {number}"
-            named = self._could_be_key(keys)
-            sums = all(text == "=" or spellings.number(text) for text in filled[1:])
-            if label and not named and (sums or filled[0] in keys or not any(keys)):
-                self._gap = self.footer = True
-                return False
-            if label and filled[0] in keys and sums and not label["more"]:
-                return self._trails(f"{place} looks like totals, but rows follow it. If it is data, set file.totals.")
-            ragged = len(row) < width or any(texts[width:])
-            note = len(filled) == 1 and width > 1 and re.search(r"[^\W\d].* | .*[^\W\d]", filled[0])
-            if (
-                note and (not named or (self._gap and width > 2) or ragged) and (self._gap or not ragged or not named)
-            ) or (not any(keys) and not ragged and sums and spellings.number(filled[0]) and len(filled) < width - 1):
-                return self._trails(f"{place} has no {' and '.join(self.key)}, and rows follow it. Correct the file.")
-            if ragged:
-                raise Refused(
-                    f"{place} has {len(row)} cells, and the header has {width}. The file is cut short, or a cell "
-                    f"with {self.layout!r} or a line break is not in quotes. Export it again."
-                )
-            if not all(keys):
-                raise Refused(
-                    f"{place}, column {self.key[keys.index('')]}: the key is empty. Correct the file or, "
-                    "if the row holds totals, list its label in file.totals."
-                )
+        ragged = (
+            f"{place} has {counted(len(row), 'cell')}, and the header has {width}. The file is cut short, or a cell "
+            f"with {self.layout!r} or a line break is not in quotes. Export it again."
+        ) * (len(row) < width or any(texts[width:]))
+        if self._is_footer(place, list(filter(None, texts)), keys, bool(ragged)):
+            self._if_open = ragged * (not self._gap and sum(map(bool, texts)) == 1)
+            self._gap = self.footer = True
+            return False
+        if ragged:
+            raise Refused(ragged)
+        if not all(keys):
+            raise Refused(
+                f"{place}, column {self.key[keys.index('')]}: the key is empty. Correct the file or, "
+                "if the row holds totals, list its label in file.totals."
+            )
         if self._unless_last:
-            raise self._unless_last
+            raise Refused(self._unless_last)
         self._counted = self._counted is not False and all(key[0].isdigit() for key in keys)
         self._gap = self.footer = False
+        return True
+
+    def _is_footer(self, place: str, filled: list[str], keys: list[str], ragged: bool) -> bool:
+        """Totals or a note. A row that might also be data counts as one only if no data follows."""
+        label, width = self._label(filled[0]), len(self.header)
+        if not label and all(keys) and len(filled) > 1:
+            return False
+        named = self._could_be_key(keys)
+        sums = [text == "=" or bool(spellings.number(text)) for text in filled[1:]]
+        if label and not named and (all(sums) or filled[0] in keys or not any(keys)):
+            return True
+        if label and not label["more"] and filled[0] in keys and (all(sums) or (any(sums) and len(filled) < width)):
+            problem = "looks like totals, but rows follow it. If it is data, set file.totals."
+        else:
+            words = len(filled) == 1 < width and " " in filled[0] and any(map(str.isalpha, filled[0]))
+            note = words and (not named or (self._gap and (ragged or width > 2)))
+            bare = not (any(keys) or ragged) and len(filled) < width - 1 and all(sums) and spellings.number(filled[0])
+            if not (note or bare):
+                return False
+            problem = f"has no {' and '.join(self.key)}, and rows follow it. Correct the file."
+        self._unless_last = self._unless_last or f"{place} {problem}"
         return True
 
     def _could_be_key(self, keys: list[str]) -> bool:
@@ -158,12 +171,6 @@ class Export:
             key and not (type in NUMBERS | MOMENTS and key.lstrip("(")[:1].isalpha())
             for key, type in zip(keys, types, strict=True)
         )
-
-    def _trails(self, otherwise: str) -> bool:
-        """Totals or a note, provided that no data follows."""
-        self._unless_last = self._unless_last or Refused(otherwise)
-        self._gap = self.footer = True
-        return False
 
     def _column(self, at: int) -> Iterator[Sequence[Cell]]:
         again = Export(self.grid.path, self.settings, self.key, self.types)
