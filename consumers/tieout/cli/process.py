@@ -1,0 +1,132 @@
+"""Commands for processes, and for commands that nobody has answered."""
+
+from typing import TYPE_CHECKING, Annotated
+from uuid import UUID
+
+import typer
+
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, Limit, ago, finish, load, print_json, print_table, say
+from tieout.errors import ConfigError, counted
+
+if TYPE_CHECKING:
+    from tieout.admin.processes import Line
+
+commands = typer.Typer()
+process = typer.Typer(help="See where each process is, and resume or cancel it.", no_args_is_help=True)
+command = typer.Typer(help="See the commands that nobody has answered in time.", no_args_is_help=True)
+commands.add_typer(process, name="process")
+commands.add_typer(command, name="commands")
+
+Names = Annotated[list[str] | None, typer.Argument(metavar="[ID or KEY]...")]
+
+
+def _print_lines(lines: "list[Line]") -> None:
+    print_table(
+        ["id", "process", "key", "state", "step", "moved", "why"],
+        [(p.id, p.name, p.key, p.state, p.step or "", ago(p.moved_at), p.why or "") for p in lines],
+    )
+
+
+@process.command("list")
+def list_(
+    state: Annotated[list[str] | None, typer.Option(help="By default, those that have not ended.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only this key.")] = None,
+    limit: Limit = 50,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    """List processes, with the step that each is in and why."""
+    from tieout.admin import processes
+    from tieout.pg.db import target_of
+
+    with target_of(load(config)) as target:
+        lines = processes.lines(target, state or (), key, limit)
+    if json:
+        print_json(lines)
+    elif lines:
+        _print_lines(lines)
+    else:
+        say("No process matches." if state or key else "No process is under way. For others: --state completed")
+    finish(all(line.state != "stuck" for line in lines))
+
+
+@process.command()
+def show(
+    name: Annotated[str, typer.Argument(metavar="ID or KEY")], config: ConfigFile = DEFAULT_CONFIG, json: Json = False
+) -> None:
+    """Show one process: its steps, their results and its history."""
+    from tieout.admin import processes
+    from tieout.pg.db import target_of
+
+    with target_of(load(config)) as target:
+        one = processes.process(target, name)
+    if json:
+        print_json(one)
+        return
+    facts = {"id": one.id, "process": one.name, "key": one.key, "state": one.state, "why": one.why}
+    print_table(["", ""], [fact for fact in (*facts.items(), ("input", one.input), ("trace", one.trace_id)) if fact[1]])
+    say()
+    print_table(["step", "", "result"], [(step, fate, one.results.get(step, "")) for step, fate in one.steps.items()])
+    say()
+    history = [(one.started_at, "started"), *one.history]
+    print_table(["when (UTC)", ""], [(f"{at:%Y-%m-%d %H:%M:%S}", what) for at, what in history])
+
+
+@process.command("retry", help="Send the step that a process is in once more.")
+@process.command("cancel", help="Compensate a running process, or have a stuck one give up what it is stuck on.")
+def order(
+    context: typer.Context,
+    names: Names = None,
+    stuck: Annotated[bool, typer.Option("--stuck", help="Every process that is stuck.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+) -> None:
+    from tieout.admin import dlq, processes
+    from tieout.pg.db import target_of
+
+    loaded = load(config)
+    if bool(names) == stuck:
+        raise ConfigError("Which processes? Give ids or keys, or else --stuck.")
+    with target_of(loaded) as target:
+        names = names or [str(line.id) for line in processes.lines(target, ["stuck"], limit=10**6)]
+    moved = (processes.retry if context.info_name == "retry" else processes.cancel)(loaded, names, dlq.actor())
+    if json:
+        print_json(moved)
+    else:
+        _print_lines([*moved]) if moved else say("No process is stuck.")
+    finish(all(one.state != "stuck" for one in moved))
+
+
+@command.command("list")
+def list_commands(limit: Limit = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """List the commands whose reply is overdue."""
+    from tieout.admin import processes
+    from tieout.pg.db import target_of
+
+    with target_of(load(config)) as target:
+        found = processes.unanswered(target, limit)
+    if json:
+        print_json(found)
+    elif found:
+        rows = [(one.id, one.receiver, one.type, one.key, ago(one.at)) for one in found]
+        print_table(["id", "receiver", "type", "key", "sent"], rows)
+        say("\nLook at the receiver's dead letters, and check that each pipeline subscribes to the other.")
+    else:
+        say("No reply is overdue.")
+    finish(not found)
+
+
+@command.command()
+def dismiss(
+    ids: Annotated[list[UUID] | None, typer.Argument(metavar="[ID]...")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every overdue command.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Stop waiting for a reply. The command is not taken back."""
+    from tieout.admin import processes
+    from tieout.pg.db import target_of
+
+    if bool(ids) == everything:
+        raise ConfigError("Which commands? Give ids, or else --all.")
+    with target_of(load(config)) as target:
+        say(f"Dismissed {counted(processes.dismiss(target, ids or ()), 'command')}.")

@@ -1,0 +1,1 @@
+"""Commands, their replies, and the mediator."""
