@@ -15,7 +15,7 @@ from tieout.pg.db import Database, literal, quote
 from tieout.retry import on_lock_timeout, wait_until
 from tieout.tables import Settings, Shape, Table
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_PATIENCE = 60
 
 
@@ -26,10 +26,17 @@ class Captured(msgspec.Struct):
     storage: str
     key: tuple[str, ...] | None = None
     kept: list[str] | None = None  # the only columns that are sent
+    own: list[str] | None = None  # of a table that both sides write
 
     def sends(self, settings: Settings, shape: Shape, key: tuple[str, ...]) -> bool:
         """Whether the triggers send just what a table with these settings should."""
-        return self.firing and self.key == key and self.kept == (shape.names if settings.exclude else None)
+        return self.firing and (self.key, self.kept, self.own) == (key, *_kept_and_own(settings, shape))
+
+
+def _kept_and_own(settings: Settings, shape: Shape) -> tuple[list[str] | None, list[str] | None]:
+    return shape.names if settings.exclude or settings.owners else None, settings.owned(
+        "source"
+    ) if settings.owners else None
 
 
 class Health(msgspec.Struct):
@@ -81,7 +88,7 @@ def install_script(config: Config, *, outbox: bool = True) -> str:
 def slot_script(config: Config, *, wal: bool) -> str:
     """The second connector's slot is no pipeline, and is not owed the outbox's events."""
     if not wal:
-        return script(config, "slot.sql")
+        return script(config, "slot.sql").split(";\n", config.relays)[-1]
     return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(";\n")[0] + ";\n"
 
 
@@ -106,13 +113,15 @@ def drop_slot(db: Database, slot: str) -> None:
 
 def capture_call(config: Config, name: str, settings: Settings, shape: Shape, key: tuple[str, ...]) -> str:
     def names(columns: list[str] | tuple[str, ...]) -> str:
-        return f"array[{', '.join(map(literal, columns))}]"
+        return f"array[{', '.join(map(literal, columns))}]::text[]"
 
+    kept, own = _kept_and_own(settings, shape)
     arguments = [
         literal(catalog.qualified(shape)),
         literal(name),
         names(key),
-        names(shape.names) if settings.exclude else "null",
+        "null" if kept is None else names(kept),
+        *(() if own is None else (names(own), literal(config.partner.state_schema))),
     ]
     return f"call {quote(config.capture_schema)}.capture_table({', '.join(arguments)});\n"
 
@@ -164,16 +173,16 @@ def captured(db: Database) -> list[Captured]:
         return []
     return db.structs(
         Captured,
-        """select coalesce(table_name, '') as table_name, firing, storage, key, kept,
+        """select coalesce(table_name, '') as table_name, firing, storage, key, kept, to_json(t) -> 'own' as own,
                   case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
-           from @.captured join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
+           from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
     )
 
 
-def locate(db: Database, name: str, known: list[Captured]) -> Relation:
+def locate(db: Database, name: str, settings: Settings, known: list[Captured]) -> Relation:
     """The table of this name or, if its owner has renamed it, the one that has its triggers."""
     renamed = next((table.source for table in known if table.table_name == name), name)
-    return catalog.find(db, name) or catalog.require(db, renamed)
+    return catalog.find(db, name, views=settings.kind == "poll") or catalog.require(db, renamed)
 
 
 def triggers_of(name: str, shape: Shape, known: list[Captured]) -> Captured | None:

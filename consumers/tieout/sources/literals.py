@@ -1,6 +1,7 @@
 """Python's values as PostgreSQL text literals."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from operator import itemgetter
@@ -14,6 +15,7 @@ from tieout.source import Row
 Literals = tuple[str | None, ...]
 
 _json = msgspec.json.Encoder(decimal_format="number").encode
+_CHUNK_BYTES = 6_000_000
 _TEXT = {str, type(None)}
 _WRITERS: dict[type, Callable[[Any], str]] = {
     bool: lambda value: "t" if value else "f",
@@ -32,6 +34,16 @@ _WRITERS: dict[type, Callable[[Any], str]] = {
 
 def literal(value: Any) -> str | None:
     return None if value is None else _WRITERS.get(type(value), str)(value)
+
+
+def chunked(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
+    """Chunks start small and grow, up to `size` rows or a few megabytes."""
+    rows, limit = iter(rows), 100
+    while chunk := list(itertools.islice(rows, limit)):
+        yield chunk
+        sample = chunk[:: len(chunk) // 10 + 1]
+        width = sum(len(value) for row in sample for value in row.values() if isinstance(value, str | bytes))
+        limit = max(1, min(size, limit * 10, _CHUNK_BYTES * len(sample) // (width + 1)))
 
 
 def tuples(rows: Sequence[Row], names: Sequence[str]) -> list[Literals]:

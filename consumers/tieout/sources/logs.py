@@ -1,14 +1,14 @@
 """Reads the source's outbox and changelog tables, which keep each message until it is accounted for."""
 
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 import msgspec
 
 from tieout.config import Config
-from tieout.messages import Change, StoredRecord
+from tieout.messages import Change, StoredRecord, event_record, kafka_key
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 
@@ -61,10 +61,6 @@ def changes(db: Database, since: int, seen: Snapshot) -> Iterator[list[tuple[int
     return _pages(db, select, since, seen.text)
 
 
-def kafka_key(table: str, key: Sequence[str]) -> str:
-    return f"{table}:{msgspec.json.encode(key).decode()}"
-
-
 def row_key(table: str, text: str) -> tuple[Any, ...] | None:
     """Empty for a TRUNCATE, and None where the changelog could not say."""
     key = _key.decode(text[len(table) + 1 :])
@@ -83,33 +79,29 @@ def newest_versions(db: Database, table: str, since: int, keys: Sequence[Sequenc
 
 
 def change_records(db: Database, config: Config, places: Sequence[tuple[int, int]]) -> list[StoredRecord]:
-    """The changes at these xids and versions, as the connector would have sent them."""
-    rows = db.rows(
-        """select key, payload from @.changelog
-           where (xid, version) in (select unnest($1::bigint[]), unnest($2::bigint[])) order by version""",
-        *map(array, zip(*places, strict=True)),
-    )
-    return [StoredRecord(config.changes_topic, key.encode(), payload.encode()) for key, payload in rows]
+    """The changes at these xids and versions."""
+    wanted = "(xid, version) in (select unnest($1::bigint[]), unnest($2::bigint[]))"
+    return list(read_changes(db, config, wanted, *map(array, zip(*places, strict=True))))
 
 
 def event_records(db: Database, config: Config, ids: Sequence[UUID]) -> list[StoredRecord]:
-    """These events, as the connector would have sent them."""
-    rows = db.rows(
-        """select aggregateid, payload, json_build_object(
-               'id', id, 'v', format::text, 'kind', kind, 'aggregate', aggregatetype, 'type', type, 'seq', seq::text,
-               'at', created_at, 'traceparent', traceparent)
-           from tieout.events where id = any ($1::uuid[]) order by seq""",
-        array(ids),
-    )
-    return [
-        StoredRecord(
-            config.events_topic,
-            key.encode(),
-            payload,
-            [(name, value and value.encode()) for name, value in headers.items()],
-        )
-        for key, payload, headers in rows
-    ]
+    return list(read_events(db, config, "id = any ($1::uuid[])", array(ids)))
+
+
+def read_changes(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
+    """As the connector would have sent them, and in order."""
+    select = f"select key, payload, id::text, table_name from @.changelog where {condition} order by version"
+    topic = config.changes_topic
+    for key, payload, id, table in db.stream(select, *parameters):
+        yield StoredRecord(topic, key.encode(), payload.encode(), [("id", id.encode()), ("table", table.encode())])
+
+
+def read_events(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
+    select = f"""select aggregateid, payload, id::text, format::text, kind, aggregatetype, type, seq::text,
+                        to_char(created_at, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), traceparent, route
+                 from tieout.events where {condition} order by events.seq"""
+    for key, payload, *headers in db.stream(select, *parameters):
+        yield event_record(config.events_topic, key, payload, headers)
 
 
 def account(db: Database, config: Config, xid: int) -> None:
@@ -142,6 +134,23 @@ def prune_outbox(db: Database, age: timedelta, *, archive: bool) -> int:
             delete = f"with gone as ({delete} returning *) insert into tieout.outbox_archive select * from gone"
         pruned += db.run(delete, age).rowcount
     return pruned
+
+
+def written_since(db: Database, seen: Snapshot, tables: Sequence[str]) -> str | None:
+    """One of these tables that has changed since then, if any has."""
+    select = """select table_name from @.changelog where xid >= $1 and table_name = any ($3::text[])
+                and not pg_visible_in_snapshot(xid::text::xid8, $2::text::pg_snapshot) limit 1"""
+    name: str | None = db.value(select, seen.xmin, seen.text, array(tables))
+    return name
+
+
+def recent_edits(db: Database) -> list[tuple[str, tuple[Any, ...], datetime]]:
+    """Table, key and time of the last ten minutes' latest changes that no write of ours caused."""
+    rows = db.rows(
+        """select table_name, key, created_at from (select * from @.changelog order by xid desc limit 5000) as latest
+           where created_at > now() - interval '10 min' and payload ~ '"induced" : false}}$'"""
+    )
+    return [(name, row, at) for name, key, at in rows if (row := row_key(name, key))]
 
 
 def hottest_keys(db: Database, limit: int = 3) -> list[tuple[str, float]]:

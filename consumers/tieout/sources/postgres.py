@@ -38,20 +38,20 @@ def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) 
 
 
 def fetch(
-    db: Database, table: Table, wanted: Sequence[tuple[Sequence[str], str]]
+    db: Database, table: Table, wanted: Sequence[tuple[Sequence[str], str]], xmin: str
 ) -> Generator[list[Change], None, None]:
     """The rows with these keys whose `xmin` is still the one given. Each one's `version` is its place in `wanted`."""
     if not wanted:
         return
     names = [f"_k{number}" for number in range(len(table.key))]
-    keys = unnest([*(column.base for column in table.key_columns), "xid", "int"], [*names, "_xmin", "_place"])
+    keys = unnest([*(column.base for column in table.key_columns), "text", "int"], [*names, "_xmin", "_place"])
     match = " and ".join(f"t.{quote(column)} = {name}" for column, name in zip(table.key, names, strict=True))
     row = (
         f"select {quote_all(table.source.names)} from {qualified(table.source)} t where {match} "
-        "and t.xmin = _xmin limit 1"
+        f"and {xmin} = _xmin limit 1"
     )
     select = f"select found.*, _place from (select {keys}) as wanted, lateral ({row}) as found"
-    parameters = arrays([(*key, xmin, place) for place, (key, xmin) in enumerate(wanted)], 0)
+    parameters = arrays([(*key, seen, place) for place, (key, seen) in enumerate(wanted)], 0)
     yield from _chunks(table, db.literals().stream(db.text(select), parameters, size=100), None)
 
 

@@ -1,0 +1,100 @@
+"""Publishes the outbox and the changelog where there is no Debezium.
+
+Its cursor is a snapshot, and each round sends what the next snapshot sees and the last did not. So a transaction
+goes out whole once it has committed, however long it took and whatever committed meanwhile.
+"""
+
+import itertools
+import threading
+import time
+import uuid
+
+import msgspec
+
+from tieout import fence
+from tieout.config import Config
+from tieout.errors import ConfigError
+from tieout.kafka.publish import Publisher
+from tieout.messages import StoredRecord
+from tieout.pg.db import Database
+from tieout.sources import logs
+
+LOCK = "relay"  # in the source
+_REST = 0.01
+_HEARTBEAT_SECONDS = 5
+_STINT_SECONDS = 1  # between savings of the cursor, when whoever must stop the relay gets its lock
+
+_NEW = """(xid >= pg_snapshot_xmax($1::text::pg_snapshot)::text::bigint
+           or xid = any (array(select pg_snapshot_xip($1::text::pg_snapshot)::text::bigint)))
+          and pg_visible_in_snapshot(xid::text::xid8, $2::text::pg_snapshot)"""
+# Before its first round: what the pipeline is owed, and has not accounted for under Debezium.
+_CURSOR = """select coalesce(relayed::text, case when accounted > 0 then accounted || ':' || accounted || ':' end,
+                             born::text, '3:3:') from tieout.pipelines where name = $1"""
+_FENCE = """select last_value * is_called::int, clock_timestamp(), (select last_value * is_called::int from @.versions)
+            from @.fences"""
+
+
+class Relay:
+    def __init__(self, config: Config, stop: threading.Event) -> None:
+        self._config, self._stop = config, stop
+        self._publisher = Publisher(config)
+        self._fence = 0
+        self._beat_at = 0.0
+
+    def run(self, source: Database) -> None:
+        with source.locked(LOCK, wait=False) as ours:
+            if not ours:
+                self._stop.wait(_STINT_SECONDS / 4)
+                return
+            cursor, published = source.value(_CURSOR, self._config.slot), 0
+            if cursor is None:
+                raise ConfigError("This pipeline is not set up in the source. Run: tieout setup")
+            until = time.monotonic() + _STINT_SECONDS
+            while time.monotonic() < until and not self._stop.is_set():
+                cursor, count = self._round(source, cursor)
+                published += count
+                self._stop.wait(0 if count > 100 else _REST)
+            if published:
+                source.run(
+                    "update tieout.pipelines set relayed = $2::text::pg_snapshot where name = $1",
+                    self._config.slot,
+                    cursor,
+                )
+
+    def _round(self, source: Database, cursor: str) -> tuple[str, int]:
+        if time.monotonic() > self._beat_at:
+            fence.request(source)
+            self._beat_at = time.monotonic() + _HEARTBEAT_SECONDS
+        number, at, version = source.rows(_FENCE)[0]  # first, so that the snapshot has all that came before that fence
+        seen, count = logs.snapshot(source).text, 0
+        if seen != cursor:
+            readers = (logs.read_changes, logs.read_events)
+            count = self._publisher.publish(
+                itertools.chain(*(read(source, self._config, _NEW, cursor, seen) for read in readers))
+            )
+        if number != self._fence:
+            marker = {"v": 1, "kind": "marker", "fence": number, "at": at, "version": version}
+            topics = source.rows("select topic, partitions from @.topics where not wal")
+            count += self._publisher.publish(
+                _marker(topic, n, marker) for topic, partitions in topics for n in range(partitions)
+            )
+            self._fence = number
+        return seen, count
+
+
+def oldest_waiting(source: Database, config: Config) -> float:
+    """How many seconds ago an event that is not yet published was written."""
+    cursor, seen = source.value(_CURSOR, config.slot) or "3:3:", logs.snapshot(source).text
+    select = f"select date_part('epoch', now() - created_at) from tieout.events where {_NEW} order by xid limit 1"
+    return float(source.value(select, cursor, seen) or 0)
+
+
+def passed(source: Database, config: Config) -> int:
+    """All that transactions below this one wrote is in Kafka."""
+    return logs.Snapshot(source.value(_CURSOR, config.slot)).xmin
+
+
+def _marker(topic: str, partition: int, fields: dict[str, object]) -> StoredRecord:
+    id = str(uuid.uuid4())
+    headers = [("id", id.encode()), ("kind", b"marker")]
+    return StoredRecord(topic, id.encode(), msgspec.json.encode(fields | {"id": id}), headers, partition)

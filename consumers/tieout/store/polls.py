@@ -1,0 +1,105 @@
+"""Where each poller stands, and what it last published for each key."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from tieout.pg.arrays import array
+from tieout.pg.db import Database
+
+_PAGE = 10_000
+
+
+class Poll(Struct):
+    table_id: int
+    cursor: str | None
+    position: int
+    last_key: str | None
+    tried_at: datetime | None
+    began_at: datetime | None
+    news_at: datetime
+    error: str | None
+    spared: int
+    lateness: float
+
+
+def read(db: Database) -> dict[int, Poll]:
+    return {poll.table_id: poll for poll in db.structs(Poll, "select * from @.polls")}
+
+
+def begin(db: Database, table_id: int) -> None:
+    db.run("insert into @.polls (table_id) values ($1) on conflict do nothing", table_id)
+
+
+def forget(db: Database, table_id: int) -> None:
+    for table in ("sent", "polls"):
+        db.run(f"delete from @.{table} where table_id = $1", table_id)
+
+
+def due(db: Database) -> list[int]:
+    due = "due_at <= now() or wanted_at > coalesce(tried_at, '-infinity')"
+    return db.column(
+        f"select id from @.polls join @.tables on id = table_id where ({due}) and cut_at is null order by due_at"
+    )
+
+
+def request(db: Database, ids: Sequence[int]) -> datetime:
+    db.run(
+        "update @.polls set wanted_at = $2 where table_id = any ($1::int[])",
+        array(ids),
+        now := db.value("select now()"),
+    )
+    return now  # type: ignore[no-any-return]
+
+
+def differing(db: Database, table_id: int, keys: str, digests: str) -> tuple[list[tuple[int, int]], int | None]:
+    """Of these rows, the place of each that is not as it was sent, with when it was; and of the last that is known."""
+    differing, last_known = db.rows(
+        """select json_agg(array[place - 1, coalesce(position, 0)] order by place) filter (where s.digest is distinct
+           from r.digest),
+                  max(place - 1) filter (where s.digest is not null)
+           from unnest($2::text[], $3::bigint[]) with ordinality as r (key, digest, place)
+           left join lateral (select digest, position from @.sent where table_id = $1 and key = r.key limit 1) as s
+             on true""",
+        *(table_id, keys, digests),
+    )[0]
+    return differing or [], last_known
+
+
+def record(db: Database, table_id: int, keys: Sequence[str], digests: Sequence[int | None], position: int) -> None:
+    db.run(
+        """insert into @.sent select $1, unnest($2::text[]), unnest($3::bigint[]), $4
+           on conflict (table_id, key) do update set digest = excluded.digest, position = excluded.position""",
+        *(table_id, array(keys), array(digests), position),
+    )
+
+
+def note_repairs(db: Database, table_id: int, present: Mapping[tuple[str, ...], bool]) -> None:
+    """The replica no longer has what was last sent. Whatever a poll next finds for these keys must go out."""
+    keys = [msgspec.json.encode(key).decode() for key in present]
+    position = db.value("select position from @.polls where table_id = $1", table_id)
+    if position is not None:
+        record(db, table_id, keys, [0 if there else None for there in present.values()], position)
+        db.run(
+            "update @.polls set spared = greatest(0, spared - $2) where table_id = $1",
+            table_id,
+            sum(not there for there in present.values()),
+        )
+
+
+def find_absent(db: Database, table_id: int) -> int:
+    """Count the keys that were sent, and are not in the temporary table `seen`."""
+    count = db.run(
+        f"""create temp table absent as select row_number() over () as number, key from @.sent s
+            where table_id = {table_id} and digest is not null and not exists (select from pg_temp.seen
+              where key = s.key)"""
+    ).rowcount
+    db.run("create index on absent (number)")
+    return count
+
+
+def absent(db: Database, count: int) -> Iterator[list[str]]:
+    for start in range(0, count, _PAGE):
+        yield db.column("select key from pg_temp.absent where number > $1 and number <= $2", start, start + _PAGE)
