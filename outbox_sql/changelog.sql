@@ -48,7 +48,7 @@ declare
     head text := concat('{"v":1,"id":"', id, '","table":', to_json(table_name), ',"version":', version,
                         ',"at":', to_json(clock_timestamp()), ',"traceparent":' || to_json(nullif(trace, '')));
     payload text := concat(head, ',"kind":"', kind, '"', ',"key":' || nullif(key, 'null'),
-                           ',"image":' || image, '}');
+                           ',"image":' || image, ',"edit":' || nullif(current_setting('tieout.edit', true), ''), '}');
 begin
     if octet_length(payload) > 900000 then
         insert into oversize values (version, payload);
@@ -58,6 +58,11 @@ begin
     values (version, id, table_name, table_name || ':' || case when length(key) > 8000 then 'null' else key end, payload);
     return false;
 end $$;
+
+-- Says who made the messages that follow, and which columns they changed.
+create or replace function note_edit(changed text[], induced boolean) returns text language sql
+return set_config('tieout.edit', json_build_object(
+    'user', coalesce(nullif(current_setting('role'), 'none'), session_user), 'changed', changed, 'induced', induced)::text, true);
 
 -- The names that the key's columns have now, for when the table's owner has renamed one.
 create or replace function key_names(row_type regtype, key_numbers smallint[]) returns text[] language sql stable as $$
@@ -114,6 +119,42 @@ begin
                case when operation <> 'd' then @hstore@.hstore_to_json(image)::text end);
 end $$;
 
+-- For a table that both sides write. A whole image cannot tell an edit from a stale copy, so this adds who changed
+-- which columns. `own` are those that this side owns, and `partner` is the pipeline that writes the others.
+create or replace function capture_shared(
+    table_name text, key_names text[], key_numbers smallint[], kept text[], own text[], partner text,
+    operation "char", old_row anyelement, new_row anyelement
+) returns boolean language plpgsql security definer
+set search_path from current set extra_float_digits = 3
+as $$
+declare
+    induced boolean := current_setting('tieout.origin', true) is not distinct from partner or operation = 'r';
+    changed text[] := case when operation = 'r' then '{}' else kept end;  -- 'r' only restates the row
+begin
+    if operation = 'u' then
+        begin
+            changed := @hstore@.akeys(@hstore@.delete(@hstore@.slice(@hstore@.hstore(new_row), kept),
+                                                      @hstore@.slice(@hstore@.hstore(old_row), kept)));
+        exception when program_limit_exceeded or out_of_memory or internal_error then
+            changed := own;
+        end;
+    end if;
+    -- The partner's own write never goes back. What one of this side's triggers makes of it does, but only once.
+    if induced and operation <> 'r' then
+        if current_setting('tieout.quiet', true) = 'on' or (operation <> 'u' and pg_trigger_depth() = 0) then
+            return false;
+        elsif operation = 'u' then
+            changed := array(select unnest(changed) intersect select unnest(own));
+        end if;
+    end if;
+    if changed <> '{}' or operation = 'r' then
+        perform note_edit(changed, induced);
+        perform capture(table_name, key_names, key_numbers, kept, operation, old_row, new_row);
+        perform set_config('tieout.edit', '', true);
+    end if;
+    return false;
+end $$;
+
 -- PostgreSQL sees no dependency inside capture(). This one keeps DROP EXTENSION from breaking the source's writes.
 create or replace function needs_hstore() returns boolean language sql return @hstore@.hstore('a', 'b') is not null;
 
@@ -125,7 +166,9 @@ create or replace function never_called() returns trigger language plpgsql as $$
 create or replace function capture_truncate() returns trigger language plpgsql security definer
 set search_path from current set timezone = 'UTC' as $$
 begin
+    perform note_edit('{}', false);
     perform write_message(tg_argv[0], 'truncate', '[]', null);
+    perform set_config('tieout.edit', '', true);
     return null;
 end $$;
 
@@ -133,7 +176,7 @@ end $$;
 -- `storage` changes with whatever alters rows and fires no trigger: a column, a rewrite, a partition, a disabled trigger.
 create or replace view captured as
 select t.tgrelid::regclass as source, note ->> 'table' as table_name, note ->> 'arguments' as arguments,
-       note -> 'key' as key, note -> 'kept' as kept, family.*
+       note -> 'key' as key, note -> 'kept' as kept, family.*, note -> 'own' as own
 from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
       from pipeline join pg_trigger t on t.tgname = slot || '_insert' and t.tgparentid = 0 offset 0) as t, lateral (
     select coalesce(bool_and(own.tgenabled = 'A') and count(*) filter (where part.oid = t.tgrelid) = 4, false) as firing,
@@ -147,13 +190,17 @@ from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
 ) as family;
 
 -- Puts the triggers on a table, under the name that it has in tieout.toml. `kept` lists the only columns to send.
-create or replace procedure capture_table(source regclass, table_name text, key text[], kept text[] default null)
-language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+drop procedure if exists capture_table(regclass, text, text[], text[]);  -- format 1's
+create or replace procedure capture_table(
+    source regclass, table_name text, key text[], kept text[] default null, own text[] default null, partner text default null
+) language plpgsql set search_path from current set lock_timeout = '500ms' as $$
 #variable_conflict use_variable
 declare
     arguments text := format('%L, %L, %L, %L', table_name, key, (
         select array_agg(attnum order by array_position(key, attname::text))
-        from pg_attribute where attrelid = source and attname = any (key)), kept);
+        from pg_attribute where attrelid = source and attname = any (key)), kept)
+        || case when own is null then '' else format(', %L, %L', own, partner) end;
+    invocation text := case when own is null then 'capture(' else 'capture_shared(' end || arguments;
     trigger record;
 begin
     if exists (select from captured c where c.source = capture_table.source and c.arguments = arguments and firing) then
@@ -161,9 +208,9 @@ begin
     end if;
     for trigger in
         select slot || '_' || operation as name, operation, action from pipeline, (values
-            ('insert', format('row when (capture(%s, ''i'', null, new)) execute function never_called()', arguments)),
-            ('update', format('row when (capture(%s, ''u'', old, new)) execute function never_called()', arguments)),
-            ('delete', format('row when (capture(%s, ''d'', old, null)) execute function never_called()', arguments)),
+            ('insert', format('row when (%s, ''i'', null, new)) execute function never_called()', invocation)),
+            ('update', format('row when (%s, ''u'', old, new)) execute function never_called()', invocation)),
+            ('delete', format('row when (%s, ''d'', old, null)) execute function never_called()', invocation)),
             ('truncate', format('statement execute function capture_truncate(%L)', table_name))
         ) as triggers (operation, action)
     loop
@@ -173,7 +220,7 @@ begin
         execute format('alter table %s enable always trigger %I', source, trigger.name);
     end loop;
     execute format('comment on trigger %I on %s is %L', (select slot from pipeline) || '_insert', source,
-                   json_build_object('table', table_name, 'arguments', arguments, 'key', key, 'kept', kept));
+                   json_build_object('table', table_name, 'arguments', arguments, 'key', key, 'kept', kept, 'own', own));
 end $$;
 
 create or replace procedure release_table(source regclass)
@@ -233,8 +280,8 @@ begin
     end if;
 end $$;
 
-revoke all on function write_message, key_names, fence, require_slot from public;
-grant execute on function capture, never_called, capture_truncate to public;
+revoke all on function write_message, note_edit, key_names, fence, require_slot from public;
+grant execute on function capture, capture_shared, never_called, capture_truncate to public;
 
 do $$ begin
     if not exists (select from pg_publication join pipeline on pubname = slot) then
@@ -267,4 +314,4 @@ end $$;
 
 revoke all on procedure capture_table, release_table, publish_tables from public;
 
-insert into tieout.versions values (:'schema', 1) on conflict do nothing;
+insert into tieout.versions values (:'schema', 2) on conflict (part) do update set version = excluded.version;

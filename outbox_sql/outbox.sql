@@ -49,14 +49,26 @@ do $$ begin
     -- The same for payloads that are bytes, such as Avro.
     create table tieout.binary_outbox (like tieout.outbox including all);
     alter table tieout.binary_outbox alter payload type bytea using null;
-    create view tieout.events as
-    select xid, seq, id, aggregatetype, aggregateid, type, convert_to(payload, 'UTF8') as payload, traceparent, kind, format,
-           created_at from tieout.outbox
-    union all
-    select xid, seq, id, aggregatetype, aggregateid, type, payload, traceparent, kind, format, created_at
-    from tieout.binary_outbox;
     -- Where pruned events go, if [keep] archive_outbox is set.
     create table if not exists tieout.outbox_archive (like tieout.outbox);
+end $$;
+
+do $$ begin
+    if exists (select from pg_attribute where attrelid = 'tieout.outbox'::regclass and attname = 'route') then
+        return;
+    end if;
+    -- For a command or a reply, as JSON: who hears the reply, what it answers, and how long that may take.
+    alter table tieout.outbox add route varchar(2000);
+    alter table tieout.binary_outbox add route varchar(2000);
+    alter table tieout.outbox_archive add if not exists route varchar(2000);
+    -- Where there is no Debezium: the relay has published all that this snapshot sees.
+    alter table tieout.pipelines add relayed pg_snapshot;
+    create or replace view tieout.events as
+    select xid, seq, id, aggregatetype, aggregateid, type, convert_to(payload, 'UTF8') as payload, traceparent, kind, format,
+           created_at, route from tieout.outbox
+    union all
+    select xid, seq, id, aggregatetype, aggregateid, type, payload, traceparent, kind, format, created_at, route
+    from tieout.binary_outbox;
 end $$;
 
 -- Adds an event to the caller's transaction and returns its id. An event_id that is in the outbox already adds nothing.
@@ -87,4 +99,17 @@ create or replace function tieout.emit(
 ) returns uuid language sql
 return tieout.emit(aggregate, key, type, payload::json, event_id, traceparent);
 
-insert into tieout.versions values ('outbox', 1) on conflict do nothing;
+-- The same for a command. The payload is JSON, as text, json or jsonb.
+create or replace function tieout.send(
+    receiver text, key text, type text, payload anycompatible, timeout interval default '5 min', command_id uuid default null
+) returns uuid language plpgsql as $$
+begin
+    command_id := coalesce(command_id, tieout.new_id());
+    insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload, kind, route)
+    values (command_id, receiver, key, send.type, send.payload::text::json::text, 'command',
+            json_build_object('timeout', date_part('epoch', timeout))::text)
+    on conflict (id) do nothing;
+    return command_id;
+end $$;
+
+insert into tieout.versions values ('outbox', 2) on conflict (part) do update set version = excluded.version;

@@ -1,4 +1,5 @@
 -- The replication slot. Run it after changelog.sql and before any table is captured, outside a transaction.
+-- With the relay there is no slot: run only the last statement.
 -- It waits for the transactions that are open, and blocks none. Safe to repeat.
 --   psql -v ON_ERROR_STOP=1 -v name=erp -f slot.sql
 \set slot tieout_ :name

@@ -16,7 +16,7 @@ do $$ begin
         return;
     end if;
     drop function tieout.emit(text, text, text, text, uuid, text), tieout.emit(text, text, text, jsonb, uuid, text),
-                  tieout.emit(text, text, text, json, uuid, text);
+                  tieout.emit(text, text, text, json, uuid, text), tieout.send;
     drop view tieout.events;
     drop table tieout.outbox, tieout.binary_outbox, tieout.pipelines, tieout.versions;
     drop sequence tieout.outbox_seq;

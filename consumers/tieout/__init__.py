@@ -1,8 +1,40 @@
 """Mirror a database through Debezium and Kafka, handle its events once, and prove that the copy is right."""
 
-from tieout.app import App
-from tieout.emit import Avro, emit
-from tieout.errors import Retry, TieoutError
-from tieout.messages import Change, Event
+import os
 
-__all__ = ["App", "Avro", "Change", "Event", "Retry", "TieoutError", "emit"]
+from tieout.app import App, Run, Step
+from tieout.emit import Avro, emit, send, start, token
+from tieout.errors import Parked, Refuse, Retry, TieoutError, Timeout
+from tieout.messages import Call, Change, Command, Event, Reply
+from tieout.source import Page, Source
+
+__all__ = [
+    "App",
+    "Avro",
+    "Call",
+    "Change",
+    "Command",
+    "Event",
+    "Page",
+    "Parked",
+    "Refuse",
+    "Reply",
+    "Retry",
+    "Run",
+    "Source",
+    "Step",
+    "TieoutError",
+    "Timeout",
+    "emit",
+    "send",
+    "start",
+    "token",
+    "wait_for",
+]
+
+
+def wait_for(token: str, timeout: float = 5, *, config: str | os.PathLike[str] = "tieout.toml") -> None:
+    """Return once the target shows the write that `tieout.token` stood for. Raises `Parked` or `Timeout`."""
+    from tieout.admin import wait
+
+    wait.wait_for(token, timeout, config)

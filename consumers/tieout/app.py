@@ -1,89 +1,92 @@
-"""The user's handlers, and how a payload becomes the type that a handler asks for."""
+"""What the user declares: handlers, receivers of commands, processes and sinks."""
 
-import inspect
-import sys
-import typing
-from collections.abc import Callable
-from decimal import Decimal
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from uuid import UUID
 
-import msgspec
+from msgspec import Struct
 
-from tieout.errors import BadMessage, ConfigError, Drift, Outage
-from tieout.messages import Event, RawEvent
+from tieout.emit import encode, new_id, traceparent
+from tieout.errors import ConfigError, Drift, TieoutError
+from tieout.handler import Handler, Schema
+from tieout.messages import RawEvent
+from tieout.tables import duration
 
 F = TypeVar("F", bound=Callable[..., Any])
-Schema = dict[str, Any]
-
-_untyped = msgspec.json.Decoder(float_hook=Decimal)
 
 
-class Handler:
-    def __init__(self, function: Callable[..., Any], *, batch: bool, avro_schema: Schema | None) -> None:
-        self.function = function
-        self.avro_schema = avro_schema
-        self.batch = batch
-        self.name: str = getattr(function, "__name__", repr(function))
-        self._decode: Callable[[bytes], Any] | None = None
-        lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-        if any(test(function) for test in lazy):
-            raise ConfigError(f"The handler {self.name} would never run. Make it a plain function: no async, no yield.")
-        try:
-            inspect.signature(function).bind(None, None)
-        except TypeError:
-            raise ConfigError(f"The handler {self.name} must take two arguments: (event, tx).") from None
+class Run(Struct):
+    """One process, as a step's `payload` function and `on_end` see it."""
 
-    def decoder(self) -> Callable[[bytes], Any]:
-        """Made on first use, since an annotation may name a class that is defined below the handler."""
-        if self._decode is None:
-            try:
-                self._decode = _decoder_for(self._payload_type())
-            except (NameError, TypeError) as error:
-                raise ConfigError(f"The payload type of the handler {self.name} cannot be used: {error}.") from None
-        return self._decode
-
-    def _payload_type(self) -> Any:
-        annotation = next(iter(inspect.signature(self.function).parameters.values())).annotation
-        if isinstance(annotation, str):  # only this one is evaluated: the type of `tx` may not be imported
-            annotation = eval(annotation, inspect.unwrap(self.function).__globals__)
-        if self.batch:
-            annotation = next(iter(typing.get_args(annotation)), None)
-        return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Event else Any
-
-    def event(self, raw: RawEvent, json: bytes) -> Event[Any]:
-        return Event(raw.event_id, raw.aggregate, raw.key, raw.type, self.decoder()(json), raw.at)
+    id: UUID
+    key: str
+    input: Any
+    results: dict[str, Any]  # by step
+    state: str
+    failure: str | None
 
 
-def _decoder_for(model: Any) -> Callable[[bytes], Any]:
-    pydantic = sys.modules.get("pydantic")  # whoever has a model has imported it
-    if pydantic and inspect.isclass(model) and issubclass(model, pydantic.BaseModel):
-        typed, validate = _untyped, pydantic.TypeAdapter(model).validate_python
-    else:
-        typed, validate = msgspec.json.Decoder(model, float_hook=Decimal), None
+class Step(Struct, frozen=True):
+    """A command to send. `undo` is the type of the command that compensates for it, to the same receiver."""
 
-    def decode(payload: bytes) -> Any:
-        try:
-            return validate(typed.decode(payload)) if validate else typed.decode(payload)
-        except Outage:
-            raise
-        except Exception as error:  # a validator of the user's can raise anything
-            raise _payload_error(error) from error
+    name: str
+    receiver: str
+    type: str
+    undo: str | None = None
+    payload: Callable[[Run], object] | None = None  # by default, the process's input
+    undo_payload: Callable[[Run], object] | None = None  # by default, as `payload`
+    timeout: str = "1m"
+    retries: int = 2
 
-    return decode
+    def __post_init__(self) -> None:
+        _seconds(self.timeout, f"The step {self.name}")
+        if not all(0 < len(text) <= 100 for text in (self.name, self.receiver, self.type, self.undo or "-")):
+            raise ConfigError(f"The step {self.name!r} needs a name, a receiver and types of 1 to 100 characters.")
 
 
-def _payload_error(error: Exception) -> Exception:
-    remedy = "Add the value to the payload's type and restart the consumer."
-    if hasattr(error, "errors"):  # pydantic
-        problems = error.errors()
-        for problem in problems:
-            if problem["type"] in ("enum", "literal_error", "union_tag_invalid"):
-                return Drift(f"Unknown value {problem['input']!r} at {'.'.join(map(str, problem['loc']))}. {remedy}")
-        fields = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in problems)
-        return BadMessage(f"The payload does not fit its type: {fields}")
-    if str(error).startswith(("Invalid enum value", "Invalid value")):
-        return Drift(f"{error}. {remedy}")
-    return BadMessage(f"The payload does not fit its type: {error if isinstance(error, ValueError) else repr(error)}")
+class Process:
+    def __init__(self, name: str, steps: Sequence[Step], on: tuple[str, str] | None) -> None:
+        self.name, self.on = name, on
+        self.steps = {step.name: step for step in steps}
+        self.ending: Handler | None = None
+        if not steps or len(self.steps) < len(steps):
+            raise ConfigError(f"The process {name} needs steps, each with a name of its own.")
+
+    def on_end(self, function: F) -> F:
+        """Call `function(run, tx)` in the transaction in which a process first comes to its end."""
+        self.ending = Handler(function, takes=("run", "tx"))
+        return function
+
+
+class Sink:
+    """A function that is called after the commit, for each call that a handler has queued."""
+
+    def __init__(self, name: str, function: Callable[..., Any], attempts: int, timeout: str, threads: int) -> None:
+        self.name, self.attempts, self.threads = name, attempts, threads
+        self.timeout = _seconds(timeout, f"The sink {name}")
+        self.handler = Handler(function, takes=("call",))
+        if min(attempts, threads) < 1:
+            raise ConfigError(f"The sink {name} needs at least one attempt and one thread.")
+
+    def __call__(self, call: Any) -> Any:
+        return self.handler.function(call)
+
+    def enqueue(self, tx: Any, key: object, payload: object = None) -> None:
+        """Have the sink called if `tx` commits, after the calls that this key has already."""
+        if (db := getattr(tx, "database", None)) is None:
+            raise TieoutError("Only a handler can queue a call. Pass the `tx` that it was given.")
+        if len(key := str(key)) > 255:
+            raise TieoutError("A call's key has at most 255 characters. Shorten it.")
+        parent = traceparent(self.name, key, "call", identity := new_id())
+        insert = "insert into @.queue (sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5)"
+        db.run(insert, self.name, key, identity, encode(payload), parent)
+
+
+def _seconds(text: str, whose: str) -> float:
+    try:
+        return duration(str(text)).total_seconds()
+    except ValueError as error:
+        raise ConfigError(f"{whose} has a wrong timeout: {error}.") from None
 
 
 class App:
@@ -93,6 +96,19 @@ class App:
         self.event_handlers: dict[tuple[str, str | None], Handler] = {}
         self.change_handlers: dict[str, Handler] = {}
         self.declared: dict[str, set[str]] = {}
+        self.command_handlers: dict[tuple[str, str], Handler] = {}
+        self.reply_handlers: dict[tuple[str, str | None], Handler] = {}
+        self.processes: dict[str, Process] = {}
+        self.sinks: dict[str, Sink] = {}
+        # A running pipeline adds these: who takes each kind of message besides events, and who sees all new ones.
+        self.routers: dict[str, Callable[[RawEvent], Handler | None]] = {}
+        self.observers: list[Callable[[list[RawEvent], Any], None]] = []
+
+    @property
+    def has_handlers(self) -> bool:
+        return any(
+            (self.event_handlers, self.change_handlers, self.command_handlers, self.reply_handlers, self.processes)
+        )
 
     def on(self, aggregate: str, *types: str, avro_schema: Schema | None = None) -> Callable[[F], F]:
         """Call `handler(event, tx)` for these event types, or for every type that has no handler of its own.
@@ -108,6 +124,28 @@ class App:
     def on_change(self, table: str) -> Callable[[F], F]:
         """Call `handler(change, tx)` for each change that the stream brings to this table."""
         return self._register(self.change_handlers, [table], False, None)
+
+    def command(self, receiver: str, type: str) -> Callable[[F], F]:
+        """Call `handler(command, tx)`. What it returns is the reply, and `raise tieout.Refuse(why)` is a refusal."""
+        return self._register(self.command_handlers, [(receiver, type)], False, None)
+
+    def on_reply(self, receiver: str, *types: str) -> Callable[[F], F]:
+        """Call `handler(reply, tx)` when a command that `tieout.send` sent from this source is answered."""
+        return self._register(self.reply_handlers, [(receiver, type) for type in types or [None]], False, None)
+
+    def process(self, name: str, steps: Sequence[Step], *, on: tuple[str, str] | None = None) -> Process:
+        """Declare a process. `tieout.start` begins one, and so does each event of the aggregate and type in `on`."""
+        if name in self.processes:
+            raise ConfigError(f"Two processes are named {name}. Rename one.")
+        return self.processes.setdefault(name, Process(name, steps, on))
+
+    def sink(
+        self, name: str, *, attempts: int = 8, timeout: str = "60s", threads: int = 8
+    ) -> Callable[[Callable[..., Any]], Sink]:
+        """Make `function(call)` a sink. A handler queues a call with `function.enqueue(tx, key, payload)`."""
+        if name in self.sinks:
+            raise ConfigError(f"Two sinks are named {name}. Rename one.")
+        return lambda function: self.sinks.setdefault(name, Sink(name, function, attempts, timeout, threads))
 
     def declare(self, aggregate: str, *types: str) -> None:
         """Halt this aggregate on any event type that is neither listed here nor named by a handler."""

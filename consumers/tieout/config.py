@@ -21,6 +21,7 @@ from tieout.tables import Settings, Shape, Table, duration, zone
 Scalar = str | int | float | bool
 Positive = typing.Annotated[int, Meta(ge=1)]
 
+_NO_KEYS = ("folder", "other_source", "is_back")
 _LARGEST_FILE = 1_000_000
 _SECRET_SETTING = re.compile(r"password|secret|jaas|\.key\.pem|token", re.IGNORECASE)
 # Setting -> (the only values allowed, what any other would do).
@@ -44,6 +45,7 @@ class Source(Struct, frozen=True):
     dsn: str
     emitters: tuple[str, ...] = ()  # roles that may call tieout.emit
     outbox: str | None = None  # an outbox table of the user's, in Debezium's shape
+    relay: bool = False  # we publish the outbox and the changelog ourselves, with no Debezium
 
 
 class Target(Struct, frozen=True):
@@ -53,6 +55,7 @@ class Target(Struct, frozen=True):
 class Connect(Struct, frozen=True):
     url: str
     config: dict[str, Scalar] = field(default_factory=dict)
+    back: dict[str, Scalar] = field(default_factory=dict)  # for the connector on the target of a two-way table
 
 
 class Registry(Struct, frozen=True):
@@ -169,7 +172,15 @@ class Config(Struct, frozen=True):
     reconcile: Reconcile = Reconcile()
     keep: Keep = Keep()
     tables: dict[str, Settings] = field(default_factory=dict)
-    folder: str = "."  # where the file is; not a key of it
+    # These are no keys of the file.
+    folder: str = "."  # where it is
+    other_source: str | None = None  # source.dsn, if that is not PostgreSQL; `source` is then None
+    is_back: bool = False  # this is the pipeline that carries two-way tables from the target to the source
+
+    @property
+    def partner(self) -> "Config":
+        """As much of the other direction's pipeline as it takes to name its schemas."""
+        return Config(self.name.removesuffix("-back") if self.is_back else f"{self.name}-back")
 
     @property
     def slot(self) -> str:
@@ -198,8 +209,33 @@ class Config(Struct, frozen=True):
 
     @property
     def captures(self) -> bool:
-        """Whether this pipeline has triggers, an outbox and a connector of its own."""
-        return self.source is not None and self.connect is not None
+        """Whether this pipeline has triggers, an outbox, and a connector or a relay of its own."""
+        return self.source is not None and (self.connect is not None or self.source.relay)
+
+    @property
+    def relays(self) -> bool:
+        return self.source is not None and self.source.relay
+
+    @property
+    def has_connector(self) -> bool:
+        return self.captures and not self.relays
+
+    @property
+    def polled_topic(self) -> str:
+        return f"{self.name}.polled"
+
+    @property
+    def polled_topics(self) -> list[str]:
+        return [self.polled_topic] * (self.kafka is not None and any(t.kind == "poll" for t in self.tables.values()))
+
+    @property
+    def unmarked_topics(self) -> list[str]:
+        """Those with no heartbeat, whose end offsets are all that we know."""
+        return [*self.foreign_topics, *self.polled_topics]
+
+    @property
+    def can_reconcile(self) -> bool:
+        return bool(self.target and (self.source or self.other_source or any(map(is_apart, self.tables.values()))))
 
     @property
     def own_topics(self) -> list[str]:
@@ -231,6 +267,11 @@ class Config(Struct, frozen=True):
         return self.wal_topic(table.source) if table.settings.kind == "wal" else table.settings.topic
 
 
+def is_apart(table: Settings) -> bool:
+    """Whether a table's rows come from somewhere other than source.dsn."""
+    return table.capture in ("file", "odata") or table.source is not None
+
+
 def load(path: Path) -> Config:
     try:
         if path.stat().st_size > _LARGEST_FILE:
@@ -252,9 +293,14 @@ def parse(document: dict[str, Any], folder: Path) -> Config:
     document = _expand(document, "")
     if isinstance(document.get("kafka"), dict):
         document["kafka"] = _flatten(document["kafka"])
-    if isinstance(connect := document.get("connect"), dict) and isinstance(connect.get("config"), dict):
-        connect["config"] = _flatten(connect["config"])
+    for section in ("config", "back"):
+        if isinstance(connect := document.get("connect"), dict) and isinstance(connect.get(section), dict):
+            connect[section] = _flatten(connect[section])
     config: Config = _convert(document, Config, "")
+    if config.source and re.match(r"(?!postgres(ql)?://)[\w+]+://", config.source.dsn):
+        if config.connect or config.source != Source(config.source.dsn):
+            raise ConfigError("Only a PostgreSQL source takes [connect], `relay`, `outbox` or `emitters`. Remove it.")
+        config = msgspec.structs.replace(config, source=None, other_source=config.source.dsn)
     _hide_secrets(config)
     _check(config)
     return msgspec.structs.replace(config, folder=str(folder))
@@ -291,7 +337,7 @@ def _convert(section: Any, model: type[Any], where: str) -> Any:
     place = f"[{where}]" if where else "the top level"
     if not isinstance(section, dict):
         raise ConfigError(f"{where} must be a section: write {place} on a line of its own.")
-    fields = {known.name: known.type for known in msgspec.structs.fields(model) if known.name != "folder"}
+    fields = {known.name: known.type for known in msgspec.structs.fields(model) if known.name not in _NO_KEYS}
     values = dict(section)
     for key, value in section.items():
         inner = f"{where}.{key}".lstrip(".")
@@ -320,7 +366,8 @@ def is_secret(setting: str) -> bool:
 
 
 def _hide_secrets(config: Config) -> None:
-    for name, value in {**(config.kafka or {}), **(config.connect.config if config.connect else {})}.items():
+    sections = [config.kafka or {}, *((config.connect.config, config.connect.back) if config.connect else ())]
+    for name, value in (setting for section in sections for setting in section.items()):
         if is_secret(name) and not str(value).startswith("${"):
             hide(str(value))
     for url in config.notify:
@@ -349,23 +396,45 @@ def check_name(name: str) -> str:
     return name
 
 
+def _check_table(config: Config, name: str, table: Settings) -> None:
+    if "*" in name and (table.topic or table.owners or is_apart(table) or config.other_source):
+        raise ConfigError(f"{name!r} is a pattern, which this kind of table cannot be. Give each a section of its own.")
+    if table.capture == "odata" and config.odata is None:
+        raise ConfigError(f'[tables.{name}] is read by OData. Add [odata] with url = "https://...".')
+    if table.sink and table.kind != "poll":
+        raise ConfigError(f"[tables.{name}] is written to directly. Remove `sink`, which is for a polled side.")
+    if table.owners and any(other.owners and bool(other.sink) != bool(table.sink) for other in config.tables.values()):
+        raise ConfigError("Some two-way tables have a `sink` and some have not. Give each kind a pipeline of its own.")
+    if table.sink and not config.handlers:
+        raise ConfigError(f'[tables.{name}] names a sink. Say where it is, with handlers = "module:app".')
+
+
 def _check(config: Config) -> None:
     for name in (config.name, *config.subscribe):
         check_name(name)
     if config.name in config.subscribe:
         raise ConfigError("A pipeline reads its own events already. Remove its name from subscribe.")
     foreign = bool(config.subscribe or config.foreign_topics)
-    from_source = [name for name, table in config.tables.items() if not table.topic]
-    if config.source is None and (from_source or not foreign):
+    from_source = [table for table in config.tables.values() if not (table.topic or is_apart(table))]
+    captured = [table for table in from_source if table.kind != "poll"]
+    elsewhere = foreign or len(config.tables) > len(captured)
+    if not (config.source or config.other_source) and (from_source or not elsewhere):
         raise ConfigError('There is nothing to read. Add [source] with dsn = "...", or subscribe = ["..."].')
     if config.target is None and (config.tables or config.handlers or foreign or config.kafka is None):
         raise ConfigError('There is nowhere to write. Add [target] with dsn = "...".')
-    if config.kafka is None and (config.connect or foreign or config.handlers or config.has_wal):
+    shared = any(table.owners for table in config.tables.values())
+    if config.kafka is None and (config.captures or foreign or config.handlers or config.has_wal or shared):
         raise ConfigError('Streaming needs Kafka. Add [kafka] with "bootstrap.servers" = "host:9092".')
-    if config.kafka is not None and config.connect is None and (from_source or not foreign):
-        raise ConfigError('Capture needs Kafka Connect. Add [connect] with url = "http://host:8083".')
-    if any("*" in name and table.topic for name, table in config.tables.items()):
-        raise ConfigError("A pattern cannot have a `topic`. Give each topic's table a section of its own.")
+    if config.kafka is not None and not config.captures and (captured or not elsewhere):
+        if config.other_source:
+            raise ConfigError('Only PostgreSQL takes our triggers. Give each table capture = "poll", or a `topic`.')
+        raise ConfigError(
+            'Capture needs Kafka Connect. Add [connect] with url = "http://host:8083", or set relay = true in [source].'
+        )
+    if config.relays and (config.connect or config.has_wal):
+        raise ConfigError('The relay stands in for Debezium. Remove `relay`, or else [connect] and capture = "wal".')
+    for name, table in config.tables.items():
+        _check_table(config, name, table)
     if config.registry:
         shared_registry(config.registry.url)
     if config.kafka is not None and "bootstrap.servers" not in config.kafka:

@@ -51,6 +51,18 @@ class Retry(Outage):
     """Raise this in a handler when something that it needs is down: the event is delivered again, never parked."""
 
 
+class Refuse(TieoutError):
+    """Raise this in a command's handler to say no. Its writes are undone, and the reason is the reply."""
+
+
+class Parked(TieoutError):
+    """The write that was waited for is a dead letter, or is held behind one or behind a halt."""
+
+
+class Timeout(TieoutError, TimeoutError):
+    """The write that was waited for has not arrived yet."""
+
+
 class BadMessage(TieoutError):
     """One message cannot be applied."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from tieout.config import Config
@@ -12,7 +12,8 @@ from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.messages import Partition
 from tieout.pg.db import Database
-from tieout.store import progress, registry, state
+from tieout.store import polls, progress, registry, state
+from tieout.store.registry import Replica
 
 CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
 _STALL_SECONDS = 120
@@ -94,11 +95,36 @@ def wait(
         pause = min(pause * 1.3, 0.1)
 
 
+def catch_up(
+    config: Config, source: Database, target: Database, replicas: Sequence[Replica], stop: threading.Event | None = None
+) -> None:
+    """Return when all that the sources of these tables have now is applied or held, whatever brings each."""
+    stop = stop or threading.Event()
+    number = request(source) if any(replica.spec.settings.is_captured for replica in replicas) else None
+    topics = [topic for replica in replicas if (topic := replica.spec.settings.topic)]
+    if polled := [replica for replica in replicas if replica.spec.settings.kind == "poll"]:
+        topics.append(config.polled_topic)
+        if consumers(target):  # with none there is no poller either, and so nothing on its way
+            await_polls(target, polled, stop)
+    wait(config, target, number, stop, ends=foreign_ends(config, topics))
+
+
+def await_polls(target: Database, replicas: Sequence[Replica], stop: threading.Event) -> None:
+    """Return when a poll of each that began after now has been published."""
+    asked = polls.request(target, [replica.id for replica in replicas])
+    for replica in replicas:
+        while not ((poll := polls.read(target)[replica.id]).tried_at and poll.tried_at >= asked):
+            if stop.wait(0.01) or not consumers(target):
+                raise NotPassed("No consumer is polling any more. Start one with: tieout run")
+        if poll.error:
+            raise NotPassed(f"{replica.name} cannot be polled. {poll.error}")
+
+
 def _diagnose(config: Config, target: Database, stalled: float, expect_consumer: bool) -> None:
     state.require_running(target)
     if not (expect_consumer or consumers(target)):
         raise NotPassed("No consumer is running, so the stream cannot catch up. Start one with: tieout run")
-    if config.captures:
+    if config.has_connector:
         try:
             with contextlib.suppress(Outage):  # Connect may be restarting
                 connector.require_alive(config)

@@ -11,6 +11,7 @@ P = TypeVar("P")
 Headers = Sequence[tuple[str, Any]]
 Partition = tuple[str, int]
 
+_HEADERS = ("id", "v", "kind", "aggregate", "type", "seq", "at", "traceparent", "route")
 NO_IMAGE = msgspec.Raw(b"null")
 _image = msgspec.json.Decoder(dict[str, str | None] | None)
 
@@ -61,6 +62,16 @@ class StoredRecord:
         return self._offset
 
 
+def event_record(topic: str, key: str, payload: bytes | None, headers: Sequence[str | None]) -> StoredRecord:
+    """As the connector makes it. `headers` are the values of `_HEADERS`."""
+    return StoredRecord(
+        topic,
+        key.encode(),
+        payload,
+        list(zip(_HEADERS, [h if h is None else h.encode() for h in headers], strict=True)),
+    )
+
+
 def position(topic: str, partition: int, offset: int) -> str:
     return f"{topic}[{partition}]@{offset}" if offset >= 0 else "read from the source"
 
@@ -76,8 +87,53 @@ class Event(msgspec.Struct, Generic[P]):
     at: datetime  # when the source wrote it, by the source's clock
 
 
+class Command(msgspec.Struct, Generic[P]):
+    """A request to one receiver. What its handler returns is the reply."""
+
+    command_id: UUID
+    receiver: str
+    key: str
+    type: str
+    payload: P
+    at: datetime
+
+
+class Reply(msgspec.Struct, Generic[P]):
+    """What became of a command. It has a `refusal`, or else what the handler returned as its `payload`."""
+
+    command_id: UUID
+    receiver: str
+    key: str
+    type: str
+    payload: P | None
+    refusal: str | None
+
+
+class Call(msgspec.Struct, Generic[P]):
+    """What a sink is given. Every attempt at one call has the same `idempotency_key`."""
+
+    idempotency_key: str
+    key: str
+    payload: P
+    attempt: int
+
+
+class Route(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What commands and replies have that events do not."""
+
+    reply_to: str | None = None  # a pipeline; by default, the one whose topic has the command
+    correlation: str | None = None  # the same for every attempt at one step of a process
+    timeout: float | None = None
+    command: UUID | None = None  # what a reply answers
+    outcome: Literal["done", "refused", "timeout", "retry", "cancel"] = "done"  # the last three: from its own mediator
+
+
+# The first word of a stream's name, by its messages' kind. A call is what a sink failed on.
+STREAMS = {"event": "aggregate", "command": "receiver", "reply": "replies", "call": "sink"}
+
+
 class RawEvent(msgspec.Struct, gc=False):
-    """An event whose payload is still bytes: only its handler says what type it has."""
+    """An event, a command or a reply, whose payload is still bytes: only its handler says what type it has."""
 
     event_id: UUID
     aggregate: str
@@ -88,14 +144,24 @@ class RawEvent(msgspec.Struct, gc=False):
     traceparent: str | None
     record: Any
     flaw: str | None = None  # why no handler can be given it
+    kind: str = "event"
+    route: Route = Route()
 
     @property
     def stream(self) -> str:
-        return aggregate_stream(self.aggregate)
+        return f"{STREAMS[self.kind]} {self.aggregate}"
 
     @property
     def ordering_key(self) -> str:
         return self.key
+
+
+class Edit(msgspec.Struct, gc=False):
+    """Who changed which columns of a table that both sides write. A new row has changed its key."""
+
+    user: str | None = None
+    changed: tuple[str, ...] = ()
+    induced: bool = False  # by a write from the other side
 
 
 class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "id", "raw": "image"}):
@@ -117,6 +183,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     fence: int = 0
     snapshot: bool = False  # read by a connector's snapshot: its offset places it, and its position does not
     partial: bool = False  # a column that the image lacks is unchanged
+    edit: Edit | None = None
     record: Any = None
     parsed: dict[str, str | None] | None = None  # `raw` as a dict, where it was made from one
 
@@ -166,6 +233,10 @@ def table_stream(table: str) -> str:
 
 def aggregate_stream(aggregate: str) -> str:
     return f"aggregate {aggregate}"
+
+
+def kafka_key(table: str, key: Sequence[str]) -> str:
+    return f"{table}:{msgspec.json.encode(key).decode()}"
 
 
 def key_text(key: Sequence[str]) -> str:

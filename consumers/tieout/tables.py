@@ -6,10 +6,12 @@ from datetime import timedelta
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import msgspec
 from msgspec import Meta, Struct, field
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
+OUTLINE = "to_"  # starts the name of the empty table that stands for a polled side, on the way back to it
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -18,6 +20,11 @@ def duration(text: str) -> timedelta:
     if not found:
         raise ValueError(f'{text!r} is not a duration. Write a number and a unit, such as "30s", "5m", "12h" or "7d"')
     return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
+
+
+def is_mass_delete(absent: int, rows: int) -> bool:
+    """Whether so many of a table's rows are missing from its source that the source is the more likely to be wrong."""
+    return absent > rows / 4 and (absent >= 50 or absent == rows > 1)
 
 
 def zone(name: str) -> ZoneInfo:
@@ -77,6 +84,12 @@ class Files(Struct, frozen=True):
             raise ValueError(f'{self.encoding!r} is not an encoding. Use a name such as "cp1251"') from None
 
 
+_POLLING = dict.fromkeys(("cursor", "changes", "interval", "expect", "source", "entity")) | {
+    "overlap": "5m",
+    "file": Files(),
+}
+
+
 class Settings(Struct, frozen=True):
     """A `[tables.NAME]` section."""
 
@@ -115,6 +128,64 @@ class Settings(Struct, frozen=True):
             duration(interval)
         if self.timezone:
             zone(self.timezone)
+        for name, value in msgspec.structs.asdict(self).items():
+            if name in _POLLING and value != _POLLING[name] and self.kind != "poll":
+                raise ValueError(f'`{name}` is for a polled table. Set capture = "poll", or remove it')
+        if self.changes and not self.cursor:
+            raise ValueError("`changes` needs `cursor`, the column that orders the change table")
+        if self.owners:
+            self._check_sharing()
+        elif self.round or self.sink:
+            raise ValueError("`round` and `sink` are for a table that both sides write. Give it `owners`")
+
+    def _check_sharing(self) -> None:
+        if self.kind not in ("trigger", "poll") or self.where or self.mark_deleted:
+            raise ValueError("A table with `owners` takes triggers or polling, and no `where` or `mark_deleted`")
+        if self.kind == "poll" and not self.sink:
+            raise ValueError("A polled side cannot be written to. Name the `sink` that takes the target's changes")
+        if twice := set(self.owned("source")) & set(self.owned("target")):
+            raise ValueError(f"{min(twice)} has two owners. List it under `source` or under `target`, not both")
+        for name in self.round:
+            if self.source_name(name, "source") not in (*self.owned("source"), *self.owned("target")):
+                raise ValueError(f"`round` names {name!r}, which `owners` does not. Give it an owner")
+
+    def source_name(self, name: str, side: str) -> str:
+        """A shared field may go by either of its names. Where that is ambiguous, it is `side`'s."""
+        return name if side == "source" and name in self.columns.values() else self.columns.get(name, name)
+
+    def target_name(self, source_column: str) -> str:
+        return next((name for name, origin in self.columns.items() if origin == source_column), source_column)
+
+    def owned(self, side: Literal["source", "target"]) -> list[str]:
+        """The fields that a side owns, by their names in the source."""
+        return [self.source_name(name, side) for name in getattr(self.owners, side, ())]
+
+    @property
+    def digits(self) -> dict[str, int]:
+        """`round`, by the source's names."""
+        return {self.source_name(name, "source"): digits for name, digits in self.round.items()}
+
+    @property
+    def pushes(self) -> bool:
+        """Whether this is the way back to a polled side, which has a sink in place of a replica."""
+        return self.sink is not None and self.kind == "trigger"
+
+    @property
+    def poll_interval(self) -> timedelta:
+        """A whole scan is the only way to poll where there is no cursor, and it is not cheap."""
+        usual = (
+            "5s" if self.capture == "file" else "1m" if not self.cursor else "10s" if self.capture == "odata" else "1s"
+        )
+        return duration(self.interval or usual)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether we have put something in the source for it."""
+        return self.kind in ("trigger", "wal")
+
+    @property
+    def makes_rows(self) -> bool:
+        return self.owners is None or self.owners.rows == "source"
 
     @property
     def kind(self) -> Literal["trigger", "wal", "topic", "poll"]:
@@ -154,7 +225,10 @@ class Shape(Struct, frozen=True):
     key_order: tuple[
         str, ...
     ] = ()  # the key's columns in the order of its index, which is the only cheap order to page in
-    origin: Literal["catalog", "messages", "replica"] = "catalog"  # the last two where there is no source to ask
+    origin: Literal["catalog", "source", "messages", "replica"] = (
+        "catalog"  # "source" is a `Source`; the last two, none
+    )
+    is_view: bool = False
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -193,6 +267,26 @@ class Table(Struct, frozen=True):
     def recipe(self) -> object:
         """All that decides what the replica makes of an image."""
         return self.mapping, self.settings.where, self.settings.mark_deleted, str(self.target)
+
+    @property
+    def has_source(self) -> bool:
+        """Whether there is anything to compare it with."""
+        return self.source.origin in ("catalog", "source") and not self.settings.pushes
+
+    @property
+    def compares_rows(self) -> bool:
+        """Whether a row that only one side has is this direction's to report."""
+        return self.settings.makes_rows or self.settings.sink is not None
+
+    @property
+    def name_across(self) -> str:
+        """What the other direction's pipeline calls this table."""
+        return self.target.name.removeprefix(OUTLINE) if self.settings.pushes else self.settings.target or self.name
+
+    @property
+    def theirs(self) -> dict[str, str]:
+        """The replica's columns that it owns, with their names in the source. Only a new row takes their values."""
+        return {self.settings.target_name(name): name for name in self.settings.owned("target")}
 
     def is_plain(self, target_column: str) -> bool:
         return self.mapping[target_column] in self.source.names

@@ -17,7 +17,7 @@ import pytest
 
 from tieout.app import App
 from tieout.emit import encode
-from tieout.messages import Event, RawEvent
+from tieout.messages import Event, RawEvent, Reply, Route, StoredRecord
 
 if TYPE_CHECKING:
     import psycopg
@@ -46,13 +46,37 @@ class Courier:
         event_id: UUID | None = None,
     ) -> UUID:
         """Fails the test if the event would be parked, would halt its aggregate, or has no handler."""
+        __tracebackhide__ = True
+        message = RawEvent(
+            event_id or uuid4(), aggregate, str(key), type, encode(payload).encode(), datetime.now(UTC), None, None
+        )
+        self._apply(message, twice)
+        return message.event_id
+
+    def send(self, receiver: str, key: object, type: str, payload: object = None) -> Reply[Any]:
+        """Run a command, and return its reply."""
+        __tracebackhide__ = True
+        message = RawEvent(uuid4(), receiver, str(key), type, encode(payload).encode(), datetime.now(UTC), None, None)
+        message.kind, message.route, message.record = "command", Route("test"), StoredRecord("", None, None)
+        self._apply(message, False)
+        replies = "select payload, route::json ->> 'outcome' from tieout.outbox where route::json ->> 'command' = $1"
+        for answer, outcome in self._applier.db.rows(
+            f"{replies} and xid = pg_current_xact_id()::text::bigint", str(message.event_id)
+        ):
+            result, refusal = (None, _payload(answer)) if outcome == "refused" else (_payload(answer), None)
+            return Reply(message.event_id, receiver, str(key), type, result, refusal)
+        pytest.fail(f"No handler is for the receiver {receiver}.", pytrace=False)
+
+    def queued(self, sink: str) -> list[tuple[str, Any]]:
+        """The key and payload of each call that handlers have queued for a sink."""
+        rows = self._applier.db.rows("select key, payload from @.queue where sink = $1 order by id", sink)
+        return [(key, _payload(payload)) for key, payload in rows]
+
+    def _apply(self, message: RawEvent, twice: bool) -> None:
         from tieout.apply.batch import Batch
 
         __tracebackhide__ = True
-        identity = event_id or uuid4()
-        batch = Batch(
-            [RawEvent(identity, aggregate, str(key), type, encode(payload).encode(), datetime.now(UTC), None, None)]
-        )
+        batch, aggregate, type = Batch([message]), message.aggregate, message.type
 
         def work(tx: "Transaction") -> None:
             tx.suspicion.deferred = True  # nothing will commit, so check now what a commit would
@@ -67,13 +91,12 @@ class Courier:
                 pytest.fail(f"The event would be parked: {hold.traceback or hold.error}", pytrace=False)
             if any(outcome == "unhandled" for _, outcome in tx.counts):
                 pytest.fail(f"No handler takes {aggregate} {type}.", pytrace=False)
-        return identity
 
     def emitted(self) -> list[Event[Any]]:
         """What has been emitted on `conn`, by handlers or by the test, in order."""
         rows = self._applier.db.rows(
             """select id, aggregatetype, aggregateid, type, coalesce(payload, 'null'), created_at from tieout.outbox
-               where xid = pg_current_xact_id()::text::bigint order by seq"""
+               where xid = pg_current_xact_id()::text::bigint and kind = 'event' order by seq"""
         )
         return [
             Event(id, aggregate, key, type, _payload(payload), at) for id, aggregate, key, type, payload, at in rows
@@ -86,11 +109,12 @@ def _courier(app: App, dsn: str) -> Iterator[Courier]:
 
     from tieout.apply.applier import Applier
     from tieout.config import Config, DeadLetters, Target
+    from tieout.runtime.handlers import wired
     from tieout.sources import capture
     from tieout.store import state
 
     config = Config(f"test{secrets.token_hex(4)}", target=Target(dsn), dead_letters=DeadLetters(attempts=1))
-    with Applier(config, app) as applier, applier.db.transaction():
+    with Applier(config, wired(app, config)) as applier, applier.db.transaction():
         state.migrate(applier.db)
         if not applier.db.value("select to_regclass('tieout.outbox')"):
             applier.db.conn.execute(capture.script(config, "outbox.sql").encode())

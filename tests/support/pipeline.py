@@ -12,9 +12,9 @@ import time
 import psycopg
 
 from tieout import config as configuration
-from tieout import fence
+from tieout import fence, pair
 from tieout.admin import status
-from tieout.admin.setup import Setup
+from tieout.admin.setup import set_up
 from tieout.jobs import load
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
@@ -31,6 +31,7 @@ STREAM = """
 [connect]
 url = "${TIEOUT_CONNECT_URL}"
 """
+KAFKA = STREAM.partition("[connect]")[0]
 
 
 def eventually(probe, expected=True, seconds=60):
@@ -96,10 +97,10 @@ class Pipeline:
         self.env = stack.env() | {"TIEOUT_SOURCE_DSN": self.source.dsn, "TIEOUT_TARGET_DSN": self.target.dsn}
         self.state, self.capture = f"tieout_state_{self.name}", f"tieout_capture_{self.name}"
         self.processes = []
-        self.connectors = [f"tieout-{self.name}", f"tieout-{self.name}.wal"]
+        self.connectors = [f"tieout-{self.name}", f"tieout-{self.name}.wal", f"tieout-{self.name}-back"]
         self.topics = [f"{self.name}.changes", f"{self.name}.events"]
 
-    def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True):
+    def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True, relay=False):
         """Write tieout.toml: `top` goes above the first section, and `sections` below the services'."""
         if handlers is not None:
             (self.folder / "handlers.py").write_text("import tieout\napp = tieout.App()\n" + textwrap.dedent(handlers))
@@ -107,9 +108,9 @@ class Pipeline:
             f'name = "{self.name}"',
             textwrap.dedent(top),
             'handlers = "handlers:app"' if (self.folder / "handlers.py").exists() else "",
-            '[source]\ndsn = "${TIEOUT_SOURCE_DSN}"' if source else "",
+            '[source]\ndsn = "${TIEOUT_SOURCE_DSN}"' + "\nrelay = true" * relay if source else "",
             '[target]\ndsn = "${TIEOUT_TARGET_DSN}"' if target else "",
-            stream,
+            stream.partition("[connect]")[0] if relay else stream,
             textwrap.dedent(sections),
         ]
         (self.folder / "tieout.toml").write_text("\n".join(parts))
@@ -125,9 +126,9 @@ class Pipeline:
             os.environ.clear()
             os.environ.update(before)
 
-    def setup(self, **options):
+    def setup(self, skip=(), adopt=()):
         """What `tieout setup` does, without the cost of a process."""
-        Setup(self.config, lambda _: None, **options).run()
+        set_up(self.config, lambda _: None, skip, adopt, dry_run=False)
         return self
 
     def cli(self, *arguments, status=0, env=None, input=""):
@@ -167,9 +168,10 @@ class Pipeline:
     def sync(self):
         """Wait until a running consumer has loaded and applied all that the source has committed."""
         config = self.config
-        with source_of(config) as source, target_of(config) as target:
-            eventually(lambda: not load.pending(target))
-            fence.wait(config, target, fence.request(source), expect_consumer=True)
+        for direction in pair.both(config):
+            with source_of(direction) as source, target_of(direction) as target:
+                eventually(lambda: not load.pending(target))
+                fence.wait(direction, target, fence.request(source), expect_consumer=True)
 
     def emit(self, *events):
         """Each event is (aggregate, key, type, payload). They share one transaction."""
@@ -216,8 +218,8 @@ class Pipeline:
             process.wait()
         for name in self.connectors:
             Connect(self.env["TIEOUT_CONNECT_URL"], name).delete()
-        if self.source in self._own:
-            with Database(self.source.dsn, "source", self.capture) as db:
+        for own in self._own:
+            with Database(own.dsn, "source", self.capture) as db:
                 for slot in db.column(
                     "select slot_name::text from pg_replication_slots where database = current_database()"
                 ):
@@ -225,7 +227,7 @@ class Pipeline:
         for db in self._own:
             db.drop()
         cluster = self.cluster
-        for topic in {*cluster.topics(self.topics), *cluster.names(f"{self.name}.")}:
+        for topic in {*cluster.topics(self.topics), *cluster.names(self.name)}:
             cluster.delete(topic)
 
     def logs(self):

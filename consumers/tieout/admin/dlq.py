@@ -32,7 +32,7 @@ class Selection(Struct):
     """Which dead letters. Every part that is given must match."""
 
     ids: tuple[int, ...] = ()
-    stream: str | None = None  # a table's or an aggregate's name
+    stream: str | None = None  # with or without its first word
     key: str | None = None
     cause: str | None = None  # any part of it
 
@@ -81,7 +81,7 @@ class Released(Struct):
 
 
 _SELECTED = """(cardinality($1::bigint[]) = 0 or id = any ($1::bigint[]))
-               and ($2::text is null or stream in ($2, 'table ' || $2, 'aggregate ' || $2))
+               and ($2::text is null or $2 in (stream, substr(stream, strpos(stream, ' ') + 1)))
                and ($3::text is null or key = $3) and ($4::text is null or strpos(lower(cause), lower($4)) > 0)"""
 
 

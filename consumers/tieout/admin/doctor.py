@@ -6,17 +6,20 @@ from typing import Literal
 import psycopg
 from msgspec import Struct
 
+from tieout import pair
 from tieout.admin import notify, requirements, status, wanted
 from tieout.admin.streams import streams_of
 from tieout.config import Config
-from tieout.errors import TieoutError
+from tieout.errors import TieoutError, counted
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
+from tieout.reconcile import schedule
 from tieout.retry import summary
 from tieout.sources import capture
-from tieout.store import registry
+from tieout.store import polls, registry, verdicts
+from tieout.tables import duration
 
 Level = Literal["ok", "warning", "problem"]
 Found = Iterator[tuple[Level, str]]
@@ -36,10 +39,26 @@ def examine(config: Config) -> list[Finding]:
         ("source", config.source, _source),
         ("target", config.target, _target),
         ("topics", config.kafka, _topics),
-        ("connector", config.captures, _connector),
+        ("connector", config.has_connector, _connector),
+        ("polling", config.polled_topics, _polling),
         ("owner", config.target, _owner),
         ("pipeline", True, _pipeline),
     ]
+    if back := pair.back(config):
+        parts = [_source, _target, _topics, *[_connector] * back.has_connector]
+        checks.insert(
+            -1,
+            (
+                "way back",
+                True,
+                lambda _: (
+                    (level, pair.reworded(text))
+                    for part in parts
+                    for level, text in _guarded(part, back)
+                    if level == "problem"
+                ),
+            ),
+        )
     findings: list[Finding] = []
     for name, applies, check in checks:
         if applies:
@@ -71,13 +90,15 @@ def _source(config: Config) -> Found:
         yield from _problems(requirements.source_for_reading(source, shapes))
         if not config.captures:
             return
-        yield from _problems(requirements.source_for_streaming(source))
+        yield from _problems(requirements.source_for_streaming(source, config))
         capture.installed_format(source, "outbox")
         if capture.installed_format(source, config.capture_schema) is None:
-            yield from _problems(requirements.source_for_installing(source, config, shapes))
+            yield from _problems(
+                requirements.source_for_installing(source, config, [t.shape for t in tables if t.settings.is_captured])
+            )
         else:
             yield from _problems(requirements.triggers(source, tables))
-        if source.value("show max_slot_wal_keep_size") == "-1":
+        if source.value("show max_slot_wal_keep_size") == "-1" and not config.relays:
             yield (
                 "warning",
                 "A stopped connector could fill the source's disk with WAL. Set max_slot_wal_keep_size; "
@@ -110,6 +131,7 @@ def _topics(config: Config) -> Found:
     cluster = Cluster(config)
     names = [
         *config.own_topics,
+        *config.polled_topics,
         *cluster.names(f"{config.name}.wal."),
         *config.subscribed_topics,
         *config.foreign_topics,
@@ -152,6 +174,42 @@ def _connector(config: Config) -> Found:
                     "problem",
                     f"The connector's {', '.join(drifted)} is not what tieout.toml asks for. Run: tieout setup",
                 )
+
+
+def _polling(config: Config) -> Found:
+    with target_of(config) as target, source_of(config) if config.source else target as source:
+        known = polls.read(target) if target.exists() else {}
+        for replica in registry.read(target).values() if known else ():
+            name, settings = replica.name, replica.spec.settings
+            if replica.id not in known or replica.cut_at:
+                continue
+            overlap, late = duration(settings.overlap).total_seconds(), known[replica.id].lateness
+            if schedule.of_table(config.reconcile, replica.spec).schedule == "never":
+                yield "warning", f"{name} is never reconciled, and no poll shows a deleted row. Give it a schedule."
+            if not settings.cursor or settings.capture == "file":
+                continue
+            if late > overlap / 2 and replica.spec.source.origin != "catalog":
+                yield (
+                    "warning",
+                    (
+                        f"A row of {name} has shown up {late:,.0f} s after its stamp, "
+                        f"and `overlap` is {settings.overlap}. "
+                        "One that is later than that is missed until reconciliation. Raise it."
+                    ),
+                )
+            if (last := verdicts.last(target, name)) and last.missing + last.changed:
+                yield (
+                    "warning",
+                    (
+                        f"Polling missed {counted(last.missing + last.changed, 'row')} of {name} before its last "
+                        "reconciliation. "
+                        f"Raise `overlap`, and check `timezone` and that every writer sets {settings.cursor}."
+                    ),
+                )
+            if replica.spec.source.origin == "catalog" and not catalog.leads_index(
+                source, settings.changes or str(replica.spec.source), settings.cursor
+            ):
+                yield "warning", f"Each poll of {name} reads the whole table. Ask for an index on {settings.cursor}."
 
 
 def _owner(config: Config) -> Found:

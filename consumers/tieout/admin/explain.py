@@ -11,13 +11,12 @@ from msgspec import Struct
 from tieout.admin import dlq, reconcile
 from tieout.config import Config
 from tieout.errors import ConfigError
-from tieout.messages import Change, key_text
+from tieout.messages import Change, kafka_key, key_text
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database, quote_all, source_of, target_of
 from tieout.reconcile import sides
 from tieout.reconcile.sides import Side
 from tieout.retry import summary
-from tieout.sources import logs
 from tieout.store import registry, state
 
 Image = dict[str, str | None]
@@ -49,6 +48,8 @@ def explain(config: Config, name: str, key: Sequence[str]) -> Explanation:
         state.read(target)
         replica = registry.require(target, name)
         table = replica.spec
+        if table.source.origin != "catalog" or table.source.is_view:
+            raise ConfigError(f"Only a PostgreSQL table can be explained. For {name}, use: tieout reconcile {name}")
         if len(key) != len(table.key):
             raise ConfigError(f"The key of {name} is ({', '.join(table.key)}). Give a value for each, in that order.")
         try:
@@ -60,7 +61,7 @@ def explain(config: Config, name: str, key: Sequence[str]) -> Explanation:
             raise ConfigError(f"That is not a key of {name}: {summary(error)}.") from None
         left, right = sides.both(table, source, target, 0)
         ((version, event_id, image),) = replica.ledger.entries(target, [key])
-        cells = zip(table.mapping, left.glimpse([key], 0)[0], right.glimpse([key], 0)[0], strict=False)
+        cells = zip(left.values, left.glimpse([key], 0)[0], right.glimpse([key], 0)[0], strict=False)
         left.present = right.present = "true"
         return Explanation(
             name,
@@ -85,7 +86,7 @@ def _changelog(source: Database, table: str, key: Sequence[str]) -> list[Logged]
     payloads = source.column(
         """select coalesce(o.payload, c.payload) from @.changelog c left join @.oversize o using (version)
            where key = $1 order by version desc limit 5""",
-        logs.kafka_key(table, key),
+        kafka_key(table, key),
     )
     changes = [msgspec.json.decode(payload, type=Change) for payload in payloads]
     return [Logged(change.version, change.event_id, change.at, change.image) for change in changes]

@@ -7,7 +7,7 @@ it, delivers what is missing from those tables in order, and lets the inbox and 
 from uuid import UUID
 
 from tieout.admin import dlq, sql, wanted
-from tieout.admin.streams import Report, Stream, streams_of
+from tieout.admin.streams import Report, Stream, create_polled_topic, first_stream, streams_of
 from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.apply.changes import BEGAN_ANEW
@@ -15,7 +15,7 @@ from tieout.config import Config
 from tieout.errors import ConfigError, Gap, TieoutError, counted
 from tieout.jobs import audit, inputs, watch
 from tieout.kafka.cluster import Cluster, Topic
-from tieout.kafka.publish import publish
+from tieout.kafka.publish import Publisher
 from tieout.messages import table_stream
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.sources import capture, logs
@@ -31,12 +31,13 @@ def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False)
     cluster = Cluster(config)
     if config.target is None:
         with source_of(config) as source, source.locked("setup"):
-            _heal_publisher(Stream(config, source), cluster, report)
+            _heal_publisher(first_stream(config, source), cluster, report)
         return
     with target_of(config) as target, target.locked("setup"):
         state.read(target)
         cluster.brokers()
         inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
+        create_polled_topic(config, cluster, report)
         if not accept_loss:
             _refuse_loss(config, cluster, target)
         if config.captures:
@@ -71,7 +72,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
     tables = wanted.from_source(config, source)  # a wrong source.dsn stops here
     streams = streams_of(config, source, [(table.settings, table.shape) for table in tables])
     # A row too large for Kafka stops a log's connector for good. A new slot skips it, and reconciliation brings it.
-    stuck = [stream for stream in streams if stream.connect.status().state == "FAILED" and stream.wal]
+    stuck = [stream for stream in streams if stream.wal and stream.connect.status().state == "FAILED"]
     restored = watch.rewound(source, target, config.own_topics) is not None
     state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
     for stream in streams:
@@ -108,17 +109,10 @@ def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:
 
 def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: bool) -> None:
     """Leave the connector stopped, with its source, slot and topics in place."""
-    stream.connect.stop()
+    stream.stop()
     if not stream.source.exists():
         capture.run_ddl(stream.source, capture.install_script(stream.config) + sql.grants(stream.config))
-    stream.configure()
-    # A slot that someone made by hand is past the connector's offsets, so those go in any case. From an intact slot,
-    # Debezium then resumes where the slot was last confirmed.
-    stream.connect.forget_offsets()
-    if new_slot or not stream.has_slot():
-        capture.drop_slot(stream.source, stream.slot)
-        stream.create_slot()
-        report(f"create the slot {stream.slot} again")
+    stream.mend(report, new_slot=new_slot)
     stream.create_topics(cluster, report)
     stream.aim_markers(cluster)
 
@@ -190,4 +184,6 @@ def _move_into_range(cluster: Cluster, target: Database, topic: Topic, report: R
 def _republish(config: Config, source: Database, ids: list[UUID]) -> None:
     """Subscribers have missed these too."""
     chunks = (ids[start : start + _REPUBLISH] for start in range(0, len(ids), _REPUBLISH))
-    publish(config, (logs.event_records(source, config, chunk) for chunk in chunks))
+    publisher = Publisher(config)
+    for chunk in chunks:
+        publisher.publish(logs.event_records(source, config, chunk))

@@ -33,7 +33,11 @@ def channels(config: Config) -> "list[apprise.Apprise]":
 def tell(config: Config, now: Status, told: set[str]) -> set[str]:
     """Returns the problems that have been told of. One whose notification failed is tried again."""
     blips = _BLIPS if config.target else ()
-    current = {p.key[:600]: p.text for p in now.problems if not p.key.startswith("quiet ") and p.key not in blips}
+    current = {
+        p.key[:600]: p.text
+        for p in now.problems
+        if not p.key.startswith("quiet ") and p.key.removesuffix(" back") not in blips
+    }
     if new := [key for key in current if key not in told]:
         more = [f"…and {len(new) - _MOST_LINES} more. See: tieout status"] if len(new) > _MOST_LINES else []
         if _send(config, "needs attention", [current[key] for key in new[:_MOST_LINES]] + more):

@@ -9,7 +9,7 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct, field
 
-from tieout import fence
+from tieout import fence, pair
 from tieout.admin import replicas, requirements, wanted
 from tieout.app import App
 from tieout.apply.applier import Applier
@@ -39,6 +39,7 @@ class Report(Struct):
     run: int
     tables: list[Verdict] = field(default_factory=list)
     outbox: Audit | None = None
+    back_run: int | None = None
 
     @property
     def is_good(self) -> bool:
@@ -53,6 +54,8 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     Returns those of them that cannot be compared, with the reason.
     """
     unfit = {}
+    if not config.tables and config.other_source:
+        raise ConfigError("List the tables to compare, each as [tables.NAME].")
     if not config.tables:
         common = sorted(set(catalog.table_names(source)) & set(catalog.table_names(target)))
         if not common:
@@ -61,7 +64,7 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
             )
         unfit = {name: reason for name in common if (reason := _obstacle(source, target, name))}
         config = msgspec.structs.replace(config, tables={name: Settings() for name in common if name not in unfit})
-    tables = wanted.from_source(config, source)
+    tables = wanted.everything(config, source, target)
     shapes = [table.shape for table in tables]
     requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
@@ -85,6 +88,8 @@ def reconcile(
     stop: threading.Event,
     on_verdict: Callable[[Verdict], None],
 ) -> Report:
+    if not config.can_reconcile:
+        raise ConfigError('This needs both sides. Add [source] and [target], each with dsn = "...".')
     with closing(Reconciler(config, stop)) as reconciler:
         source, target, obstacle = reconciler.source, reconciler.target, None
         unfit: dict[str, str] = {}
@@ -93,15 +98,18 @@ def reconcile(
             try:
                 if config.captures:
                     watch.check_source(config, source, target)
-                watch.check_tables(source, target)
+                if config.source:
+                    watch.check_tables(source, target)
             except Gap as gap:
                 obstacle = str(gap)
         else:
             unfit = register(config, source, target)
         known, report = registry.read(target), Report(verdicts.next_run(target))
         for name in set(names) - unfit.keys():
-            registry.require(target, name)
-        for name in dict.fromkeys(names or [*known, *unfit]):
+            if not registry.require_applying(target, name).spec.has_source:
+                raise ConfigError(f"{name} has no source to be compared with. Add its database as [source].")
+        comparable = [name for name, replica in known.items() if replica.spec.has_source and not replica.cut_at]
+        for name in dict.fromkeys(names or [*comparable, *unfit]):
             if name in known:
                 asked = request(target, name)
                 if asked.repair and not config.kafka:
@@ -113,6 +121,24 @@ def reconcile(
             report.tables.append(verdict)
             on_verdict(verdict)
         return report
+
+
+def both_ways(config: Config, names: Sequence[str], request: Request, on_verdict: Callable[[Verdict], None]) -> Report:
+    """Each direction compares the fields that it carries. A verdict of the way back says so in its table's name."""
+    stop = threading.Event()
+    report = reconcile(config, names, lambda *_: request, stop, on_verdict)
+    mirrored = [
+        t.target or name for name, t in config.tables.items() if t.owners and not t.sink and name in (names or [name])
+    ]
+    if mirrored and (back := pair.back(config)):
+
+        def add(verdict: Verdict) -> None:
+            report.tables.append(msgspec.structs.replace(verdict, table=f"{verdict.table} (back)"))
+            on_verdict(report.tables[-1])
+
+        with pair.from_behind():
+            report.back_run = reconcile(back, mirrored, lambda *_: request, stop, add).run
+    return report
 
 
 def audit_outbox(

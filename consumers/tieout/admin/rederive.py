@@ -45,7 +45,10 @@ def rederive(config: Config, name: str) -> Redone:
     result, after, reported = Redone(), None, time.monotonic()
     with Applier(config) as applier:
         state.read(applier.db)
-        registry.require(applier.db, name)
+        if registry.require_applying(applier.db, name).spec.settings.owners:
+            raise ConfigError(
+                f"Both sides write {name}, so its ledger has stale fields. Use: tieout reconcile --repair"
+            )
         page: list[Change] = []
 
         def work(tx: Transaction) -> None:

@@ -1,6 +1,7 @@
 """Brings the target's tables, and its registry of them, into line with the configuration."""
 
 import contextlib
+import operator
 from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
@@ -18,7 +19,7 @@ from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.retry import is_outage, summary
 from tieout.sources import capture
-from tieout.store import registry, state
+from tieout.store import polls, registry, state
 from tieout.store.registry import Replica
 from tieout.tables import Table
 
@@ -45,6 +46,8 @@ def sync(
     registry.lock(target, known, known)
     known = registry.read(target, removed=True)
     for table in tables:
+        if table.name in known and known[table.name].cut_at and not known[table.name].removed:
+            continue  # the replica is its owners' to alter now
         with _blaming(table.name):
             done += _sync_one(config, source, target, table, known.get(table.name), adopt=table.name in adopt)
     for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
@@ -98,7 +101,9 @@ def _sync_one(
                 raise ConfigError(f"{name} has held messages from its old capture. Replay or discard them first.")
             registry.restart(target, name, born, "its kind of capture changed")
             target.run("update @.tables set captured = false where name = $1", name)
-        if table.settings.topic:  # its connector's snapshot is its first load
+        if table.settings.kind == "poll":
+            _begin_polling(target, name, current, anew=bool(new_epoch))
+        if table.settings.topic or table.settings.pushes:  # its connector's snapshot is its first load, or it has none
             target.run("update @.tables set captured = true, loaded = true where name = $1", name)
         if current and current.captured and created:
             registry.doubt(target, name, "its replica was made again")
@@ -111,6 +116,15 @@ def _sync_one(
     return done
 
 
+def _begin_polling(target: Database, name: str, old: Replica | None, *, anew: bool) -> None:
+    replica = registry.require(target, name)
+    target.run("update @.tables set captured = true, loaded = loaded and not $2 where id = $1", replica.id, anew)
+    polls.begin(target, replica.id)
+    read_by = operator.attrgetter("capture", "cursor", "changes", "source", "entity", "timezone")
+    if old and read_by(old.spec.settings) != read_by(replica.spec.settings):
+        target.run("update @.polls set cursor = null where table_id = $1", replica.id)
+
+
 def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
     return table.settings.kind, config.topic_of(table)
 
@@ -121,6 +135,8 @@ def _plan(config: Config, source: Database | None, target: Database, table: Want
         raise ConfigError(
             f"{table.name} would be copied onto itself. Set `target` in [tables.{table.name}], or check target.dsn."
         )
+    if table.settings.owners and not config.is_back:
+        mapping.require_owners(table.name, table.settings, table.relation, relation.shape)
     plan = mapping.plan(table.name, table.settings, table.relation, relation)
     if config.kafka:  # comparing alone needs no right to write
         requirements.refuse(requirements.replica(target, relation.shape))
@@ -128,7 +144,7 @@ def _plan(config: Config, source: Database | None, target: Database, table: Want
         alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
         computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])
         done += create.copy_types(source or target, target, plan.source, alike + computed)
-    if table.settings.kind != "trigger":
+    if table.settings.kind in ("wal", "topic"):
         envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
     return plan
 
@@ -158,7 +174,8 @@ def remap(config: Config, target: Database, name: str) -> None:
     old = registry.require(target, name)
     known, settings = old.spec, expand(config, [name]).get(name, old.spec.settings)
     if any(
-        getattr(settings, field) != getattr(known.settings, field) for field in ("key", "exclude", "capture", "topic")
+        getattr(settings, field) != getattr(known.settings, field)
+        for field in ("key", "exclude", "capture", "topic", "owners", "cursor")
     ):
         raise ConfigError(
             f"[tables.{name}] has changed in what is captured, and not only in its mapping. Run: tieout setup"

@@ -34,7 +34,7 @@ def _may_create(db: Database) -> Iterator[str]:
 def source_for_reading(source: Database, shapes: list[Shape]) -> Iterator[str]:
     yield from _version(source, 14)
     for shape in shapes:
-        if not catalog.may(source, shape, "select"):
+        if shape.origin == "catalog" and not catalog.may(source, shape, "select"):
             grant = (
                 f"GRANT USAGE ON SCHEMA {quote(shape.schema)} TO {_role(source)}; "
                 f"GRANT SELECT ON {catalog.qualified(shape)} TO {_role(source)}"
@@ -42,11 +42,19 @@ def source_for_reading(source: Database, shapes: list[Shape]) -> Iterator[str]:
             yield f"We may not read {shape} in the source. Have its owner run: {grant}"
 
 
-def source_for_streaming(source: Database) -> Iterator[str]:
+def source_for_streaming(source: Database, config: Config) -> Iterator[str]:
     level, encoding = source.rows("select current_setting('wal_level'), current_setting('server_encoding')")[0]
-    if level != "logical":
-        yield f"The source has wal_level = {level}. Run ALTER SYSTEM SET wal_level = logical, and restart it."
-    if encoding != "UTF8":
+    if level != "logical" and not config.relays:
+        yield (
+            f"The source has wal_level = {level}. Run ALTER SYSTEM SET wal_level = logical and restart it, "
+            "or use the relay."
+        )
+    if config.relays and capture.slot_status(source, config.slot):
+        yield (
+            f"The slot {config.slot} would fill the source's disk, as the relay does not read it. "
+            f"Delete the connector {config.connector}, and run: select pg_drop_replication_slot('{config.slot}')"
+        )
+    if encoding != "UTF8" and not config.relays:
         yield f"The source's encoding is {encoding}, and Debezium reads only UTF8. Use a UTF8 database."
     if source.value("select pg_is_in_recovery()"):
         yield "The source is a standby, which takes no triggers. Point source.dsn at the primary."
@@ -60,7 +68,8 @@ def source_for_installing(source: Database, config: Config, shapes: list[Shape])
                   current_setting('max_replication_slots')::int - count(*) from pg_replication_slots""",
         config.slot,
     )[0]
-    if elsewhere:
+    here = here or config.relays
+    if elsewhere and not config.relays:
         yield f"Another database on the source's server has the slot {config.slot}. Choose another `name`."
     if not here and free < 1:
         yield "The source has no free replication slot. Raise max_replication_slots, or drop one that is unused."

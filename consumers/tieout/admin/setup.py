@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import psycopg
 
+from tieout import pair
 from tieout.admin import rederive, replicas, requirements, sql, teardown, wanted
 from tieout.admin.requirements import refuse
-from tieout.admin.streams import Report, Stream, streams_of
+from tieout.admin.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, TieoutError, nearest
@@ -28,7 +29,8 @@ class Setup:
         self.config = config
         self.report = report
         self.adopt = adopt
-        self.parts = {"source", "topics", "connector"} - set(skip) if config.captures else set()
+        ours = {"source": config.captures, "topics": config.kafka, "connector": config.has_connector}
+        self.parts = {part for part, applies in ours.items() if applies} - set(skip)
         self.source = source_of(config) if config.source else None
         self.target = target_of(config) if config.target else None
         self.cluster = Cluster(config) if config.kafka else None
@@ -41,7 +43,8 @@ class Setup:
             for db in filter(None, (self.source, self.target)):
                 stack.enter_context(db)
                 stack.enter_context(db.locked("setup"))
-            target_steps = self._check()
+            with self._trying_out():
+                target_steps = self._check()
             if dry_run:
                 for step in self._plan(target_steps):
                     self.report(step)
@@ -52,16 +55,30 @@ class Setup:
                 self._install()
                 undo.pop_all()
 
+    @contextlib.contextmanager
+    def _trying_out(self) -> Iterator[None]:
+        """Whatever the block does to the target, on top of an upgrade of our tables there, is rolled back."""
+        if self.target is None:
+            yield
+            return
+        with self.target.transaction():
+            self._had_state = self.target.exists()
+            if self._had_state:
+                state.migrate(self.target)
+            yield
+            raise psycopg.Rollback
+
     def _check(self) -> list[str]:
         """Refuse whatever can be foreseen, and return what would be done in the target."""
         config, source, target = self.config, self.source, self.target
         if self.cluster:
             inputs.require_topics(config, self.cluster, [*config.subscribed_topics, *config.foreign_topics])
+            if "topics" not in self.parts:
+                inputs.require_topics(config, self.cluster, config.polled_topics)
+        if target:
+            self.tables = wanted.everything(config, source, target)
         if source:
-            self.tables = wanted.from_source(config, source)
             refuse(requirements.source_for_reading(source, [table.shape for table in self.tables]))
-        elif target:
-            self.tables = wanted.from_topics(config, target)
         names = [table.name for table in self.tables]
         for name in set(self.adopt) - set(names):
             raise ConfigError(f"--adopt names {name!r}, which is not in [tables].{nearest(name, names)}")
@@ -72,23 +89,25 @@ class Setup:
         steps: list[str] = []
         if target:
             refuse(requirements.target_itself(target))
-            self._had_state = target.exists()
-            with target.transaction():
-                steps = replicas.sync(config, source, target, self.tables, self.adopt)
-                raise psycopg.Rollback
+            steps = replicas.sync(config, source, target, self.tables, self.adopt)
         return steps
 
     def _check_capture(self, source: Database) -> None:
-        refuse(requirements.source_for_streaming(source))
+        refuse(requirements.source_for_streaming(source, self.config))
         for table in self.tables:
             if table.settings.kind == "wal":
                 refuse(watch.unloggable(table.name, table.settings, table.relation))
         capture.installed_format(source, "outbox")
         if "source" in self.parts:
-            ours = [table.shape for table in self.tables if not table.settings.topic]
+            ours = [table.shape for table in self.tables if table.settings.is_captured]
             refuse(requirements.source_for_installing(source, self.config, ours))
-        if capture.installed_format(source, self.config.capture_schema) is None and "source" not in self.parts:
-            raise ConfigError("The source's part is not installed. Have a DBA apply: tieout sql install")
+        if (
+            capture.installed_format(source, self.config.capture_schema) != capture.FORMAT
+            and "source" not in self.parts
+        ):
+            raise ConfigError(
+                "The source's part is not installed, or is out of date. Have a DBA apply: tieout sql install"
+            )
         sql.table_calls(self.config, source, self.tables)
         if "source" not in self.parts:
             refuse(requirements.triggers(source, self.tables))
@@ -130,11 +149,14 @@ class Setup:
                 steps += [f"create the topic {name} with {config.topics.partitions} partitions" for name in missing]
             if "connector" in self.parts and not stream.is_running():
                 steps.append(f"start the connector {stream.connect.name}")
+        if self.cluster:
+            absent = set(config.polled_topics) - set(self.cluster.topics(config.polled_topics))
+            steps += [f"create the topic {name} with {config.topics.partitions} partitions" for name in absent]
         steps += target_steps
         if self.source and "source" in self.parts:
             steps += sql.table_calls(config, self.source, self.tables)
         if self.source and config.captures and self.tables:
-            steps.append(_disk_estimate(config, self.source, self.tables))
+            steps.append(_disk_estimate(config, self.source, [t for t in self.tables if t.relation.oid]))
         return steps
 
     def _install(self) -> None:
@@ -144,6 +166,8 @@ class Setup:
             self._install_source(source)
         for stream in self.streams:
             self._install_stream(stream)
+        if self.cluster and "topics" in self.parts:
+            create_polled_topic(config, self.cluster, self.report)
         remapped = self._install_target(target) if target else []
         if source and "source" in self.parts:
             for step, call in sql.table_calls(config, source, self.tables).items():
@@ -196,7 +220,9 @@ class Setup:
     def _install_target(self, target: Database) -> list[str]:
         """Returns the tables whose mapping has changed, and that have no source to be reconciled with."""
         with target.transaction():
-            before = registry.read(target) if target.exists() else {}
+            if self._had_state:
+                state.migrate(target)
+            before = registry.read(target) if self._had_state else {}
             steps = replicas.sync(self.config, self.source, target, self.tables, self.adopt)
             if self.cluster:
                 inputs.follow_new(self.config, self.cluster, target)
@@ -204,8 +230,12 @@ class Setup:
                 target.run("update @.pipeline set source = $1 where source is null", health.identity)
         for step in steps:
             self.report(step)
-        after = {} if self.source else registry.read(target)
-        return [name for name, now in after.items() if name in before and now.spec.recipe != before[name].spec.recipe]
+        after = {name: now.spec for name, now in registry.read(target).items() if name in before}
+        return [
+            name
+            for name, now in after.items()
+            if now.source.origin in ("messages", "replica") and now.recipe != before[name].spec.recipe
+        ]
 
     def _absent_replicas(self) -> list[str]:
         names = [table.settings.target or table.name for table in self.tables]
@@ -218,7 +248,10 @@ class Setup:
             teardown.remove(self.config, lambda _: None, skip=skip, keep_topics=old_topics, keep_state=self._had_state)
             if self.target and self._had_state:  # it goes back to what it was doing with no capture
                 self.target.run("update @.pipeline set source = null")
-                self.target.run("update @.tables set captured = false where spec #>> '{settings,topic}' is null")
+                self.target.run(
+                    "update @.tables set captured = false where spec #>> '{settings,topic}' is null "
+                    "and spec #>> '{settings,capture}' in ('trigger', 'wal')"
+                )
                 for topic in self.config.own_topics:
                     progress.forget(self.target, topic)
             for name in new_tables:
@@ -226,11 +259,29 @@ class Setup:
                     self.target.run(f"drop table {catalog.qualified(relation.shape)}")
 
 
+def set_up(config: Config, report: Report, skip: Collection[str], adopt: Collection[str], *, dry_run: bool) -> None:
+    """Both directions. The way back is checked first where it can be, so that a refusal leaves nothing half done."""
+    forward, back = Setup(config, report, skip, adopt), pair.back(config)
+    if back is None:
+        forward.run(dry_run=dry_run)
+        return
+    Setup(config, lambda _: None, skip, adopt).run(dry_run=True)
+    with target_of(config) as target:
+        checkable = all(catalog.find(target, name) for name in back.tables)
+    with pair.from_behind():
+        if checkable:
+            Setup(back, lambda _: None, skip).run(dry_run=True)
+    forward.run(dry_run=dry_run)
+    with pair.from_behind():
+        if checkable or not dry_run:
+            Setup(back, lambda step: report(f"{step} (for {back.name})"), skip).run(dry_run=dry_run)
+
+
 def _confirm_capture(source: Database, target: Database) -> None:
     """From here on the tables may be loaded: whatever a load misses, their capture has seen."""
     known = capture.captured(source)
     for replica in registry.read(target).values():
-        if not replica.spec.settings.topic:
+        if replica.spec.settings.is_captured and not replica.cut_at:
             found = capture.capture_of(source, replica.spec, known)
             if not (found and found.firing):
                 raise ConfigError(f"{replica.name} is not captured in the source. Have a DBA apply: tieout sql install")

@@ -7,14 +7,17 @@ from datetime import UTC, datetime
 import psycopg
 from msgspec import Struct, field
 
-from tieout import fence
+from tieout import fence, pair
+from tieout.admin import activity, conflicts
+from tieout.admin.activity import Activity
 from tieout.config import Config
 from tieout.errors import Gap, Outage, TieoutError, counted
-from tieout.jobs import inputs, watch
+from tieout.jobs import inputs, relay, watch
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.messages import Partition
 from tieout.pg.db import Database, source_of, target_of
+from tieout.reconcile import schedule
 from tieout.retry import summary, wait_until
 from tieout.sources import capture, logs
 from tieout.store import held, inbox, progress, registry, state, verdicts
@@ -45,9 +48,13 @@ class TableStatus(Struct):
     unmapped: list[str]
     doubt: str | None
     last: Verdict | None
+    cut_at: datetime | None
+    schedule: str
 
     @property
     def verdict(self) -> str | None:
+        if self.cut_at:
+            return "cut over"
         last = self.last.verdict if self.last else None
         return "unverified" if self.doubt and last != "diverged" else last
 
@@ -72,6 +79,9 @@ class Status(Struct):
     unhandled: dict[str, int] = field(default_factory=dict)
     missing: int = 0
     scheduled_at: datetime | None = None
+    activity: Activity = field(default_factory=Activity)
+    back: "Status | None" = None  # of the other direction, whose problems are among ours
+    contended: int | None = None  # keys that both sides have lately changed before either had heard from the other
 
     def add(self, key: str, text: str) -> None:
         if all(problem.text != text for problem in self.problems):
@@ -91,8 +101,11 @@ class Inspector:
         self._source = source_of(config) if config.source else None
         self._target = target_of(config) if config.target else None
         self._cluster = Cluster(config) if config.kafka else None
+        self._back = Inspector(back) if (back := pair.back(config)) else None
 
     def close(self) -> None:
+        if self._back:
+            self._back.close()
         for db in filter(None, (self._source, self._target)):
             db.close()
 
@@ -113,17 +126,32 @@ class Inspector:
         if self._cluster:
             with _reaching(now, "kafka"):
                 self._read_kafka(now, self._cluster, target, rows)
-        if config.captures:
+        if config.has_connector:
             with _reaching(now, "connect"):
                 for connect in connector.connects_of(config, patient=False):
                     if now.connector in (None, "RUNNING"):
                         now.connector = (found := connect.status()).state
                         if found.state != "RUNNING":
                             now.add("connector", connector.trouble(connect, found))
-        rows = [row for row in rows if row.topic not in config.foreign_topics]
+        rows = [row for row in rows if row.topic not in config.unmarked_topics]
         if rows:
             _judge_heartbeat(now, rows)
+        if self._back:
+            self._add_back(now, self._back)
         return now
+
+    def _add_back(self, now: Status, inspector: "Inspector") -> None:
+        now.back = back = inspector.status()
+        for problem in back.problems:
+            if problem.key.startswith("conflict "):
+                now.add(f"{problem.key} back", problem.text)
+            elif not (problem.key in ("source", "target", "kafka", "connect") and not all(now.reachable.values())):
+                now.add(f"{problem.key} back", pair.reworded(problem.text))
+        if self.config.captures and self._source and self._target and inspector._source and not now.halts:
+            lag = max([1, *(partition.lag_seconds or 0 for partition in (*now.partitions, *back.partitions))])
+            skew = now.clock_skew.get("target", 0) - now.clock_skew.get("source", 0)
+            with contextlib.suppress(psycopg.Error, TieoutError):  # what is wrong has been said
+                now.contended = conflicts.contended(self._source, self._target, inspector._source, lag, skew)
 
     def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
         if not (self.config.kafka or target.exists()):
@@ -134,7 +162,7 @@ class Inspector:
         now.missing, now.scheduled_at = found.missing, found.scheduled_at
         now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
         now.consumers = fence.consumers(target) if self.config.kafka else None
-        latest = verdicts.latest(target)
+        latest, replicas = verdicts.latest(target), registry.read(target)
         now.tables = [
             TableStatus(
                 r.name,
@@ -143,11 +171,19 @@ class Inspector:
                 r.loaded_rows,
                 [*r.spec.unmapped, *r.unknown],
                 r.doubt,
-                latest.get(r.name),
+                None if r.cut_at else latest.get(r.name),
+                r.cut_at,
+                schedule.of_table(self.config.reconcile, r.spec).schedule
+                if r.spec.has_source and not r.cut_at
+                else "never",
             )
-            for r in registry.read(target).values()
+            for r in replicas.values()
+            if not r.spec.settings.pushes
         ]
+        now.activity = activity.read(target, replicas)
         _judge_target(now)
+        for key, text in now.activity.problems(consuming=bool(now.consumers)):
+            now.add(key, text)
         topics = registry.input_topics(target, self.config)
         rows = [row for row in progress.read(target) if row.topic in topics]
         now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
@@ -155,7 +191,8 @@ class Inspector:
 
     def _read_source(self, now: Status, source: Database, target: Database | None) -> None:
         if health := capture.health(source):
-            now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
+            if self.config.has_connector:
+                now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
             now.hottest_keys = logs.hottest_keys(source)
         if target:
             watch.check_source(self.config, source, target)
@@ -163,6 +200,9 @@ class Inspector:
                 now.add(f"source {problem}", problem)
         elif health is None:
             now.add("source", "This pipeline is not set up in the source. Run: tieout setup")
+        elif self.config.relays:
+            if (waiting := relay.oldest_waiting(source, self.config)) > SILENT_SECONDS:
+                now.add("behind", f"An event has waited {waiting:,.0f} s for the relay. Start it with: tieout run")
         elif health.slot in (None, "lost"):
             raise Gap(f"The replication slot is {now.slot}, so events are not being streamed. {inputs.HEAL}")
 
@@ -184,7 +224,7 @@ class Inspector:
         old = {
             (p.topic, p.partition)
             for p in now.partitions
-            if p.topic in self.config.foreign_topics
+            if p.topic in self.config.unmarked_topics
             and p.lag
             and (p.lag_seconds is None or p.lag_seconds > SILENT_SECONDS)
         }

@@ -3,13 +3,18 @@
 The first carries the outbox and the changelog. A second, with its own converter, carries `capture = "wal"` tables.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 
 from tieout import fence
 from tieout.config import Config
 from tieout.errors import TieoutError
+from tieout.jobs import relay
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
+from tieout.kafka.connect import Connect
+from tieout.kafka.publish import LARGEST_RECORD
 from tieout.pg.db import Database
 from tieout.retry import wait_until
 from tieout.sources import capture
@@ -30,8 +35,25 @@ class Stream:
         self.logged = logged
         self.wal = logged is not None
         self.slot = config.wal_slot if self.wal else config.slot
-        self.connect = connector.connect_of(config, wal=self.wal)
         self.topics = config.own_topics if logged is None else [config.wal_topic(shape) for _, shape in logged]
+
+    @functools.cached_property
+    def connect(self) -> Connect:
+        return connector.connect_of(self.config, wal=self.wal)
+
+    def stop(self) -> None:
+        self.connect.stop()
+
+    def mend(self, report: Report, *, new_slot: bool) -> None:
+        """While it is stopped: give it settings and a slot from which it can go on."""
+        self.configure()
+        # A slot that someone made by hand is past the connector's offsets, so those go in any case. From an intact
+        # slot, Debezium then resumes where the slot was last confirmed.
+        self.connect.forget_offsets()
+        if new_slot or not self.has_slot():
+            capture.drop_slot(self.source, self.slot)
+            self.create_slot()
+            report(f"create the slot {self.slot} again")
 
     def settings(self) -> dict[str, str]:
         health = capture.health(self.source)
@@ -93,6 +115,38 @@ class Stream:
             report(f"delete the connector {self.connect.name} and its offsets")
 
 
+class Relayed(Stream):
+    """The first stream, where the consumers publish it themselves."""
+
+    def __init__(self, config: Config, source: Database) -> None:
+        super().__init__(config, source)
+        self._stopped = contextlib.ExitStack()
+
+    def has_slot(self) -> bool:
+        return True  # it needs none
+
+    def stop(self) -> None:
+        self._stopped.enter_context(self.source.locked(relay.LOCK))
+
+    def mend(self, report: Report, *, new_slot: bool) -> None:
+        self.create_slot()
+        if new_slot:  # the source's transaction numbers may have started again
+            self.source.run("update tieout.pipelines set relayed = pg_current_snapshot() where name = $1", self.slot)
+
+    def start(self, cluster: Cluster) -> None:
+        self._stopped.close()
+
+
+def create_polled_topic(config: Config, cluster: Cluster, report: Report) -> None:
+    for name in set(config.polled_topics) - set(cluster.topics(config.polled_topics)):
+        cluster.create(name, config.topics.partitions, LARGEST_RECORD * 2)
+        report(f"create the topic {name} with {config.topics.partitions} partitions")
+
+
+def first_stream(config: Config, source: Database) -> Stream:
+    return Relayed(config, source) if config.relays else Stream(config, source)
+
+
 def streams_of(config: Config, source: Database, tables: Sequence[tuple[Settings, Shape]]) -> list[Stream]:
     logged = [(settings, shape) for settings, shape in tables if settings.kind == "wal"]
-    return [Stream(config, source), *([Stream(config, source, logged)] if logged else [])]
+    return [first_stream(config, source), *([Stream(config, source, logged)] if logged else [])]

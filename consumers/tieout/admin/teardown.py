@@ -40,6 +40,11 @@ def remove(
             raise TieoutError("A consumer of this pipeline is running. Stop it first.")
         if config.captures:
             _remove_capture(config, stack.enter_context(source_of(config)), report, skip, keep_topics)
+        if config.kafka and "topics" not in skip and config.polled_topic not in keep_topics:
+            cluster = Cluster(config)
+            for name in cluster.topics([config.polled_topic]):
+                cluster.delete(name)
+                report(f"delete the topic {name}")
         if target and not keep_state and target.exists():
             target.run(f"drop schema {quote(target.schema)} cascade")
             report(f"drop the schema {target.schema} in the target; the replica tables keep their rows")
@@ -57,7 +62,7 @@ def _remove_capture(
 ) -> None:
     health, cluster, first = capture.health(source), Cluster(config), Stream(config, source)
     ours = [*cluster.topics(config.own_topics), *cluster.names(f"{config.name}.wal.")]
-    if "connector" not in skip:
+    if "connector" not in skip and config.has_connector:
         streamed = (first.connect.settings() or {}).get(connector.SOURCE_ID)
         if streamed not in (None, health and health.installation) and _is_streaming(config, cluster):
             raise ConfigError(

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from tieout import fence
-from tieout.admin.streams import Stream
+from tieout.admin.streams import first_stream
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError
 from tieout.jobs import inputs
@@ -28,8 +28,8 @@ def repartition(config: Config, partitions: int, report: Callable[[str], None]) 
         target = target_of(config) if config.target else None
         if target:
             fence.wait(config, target, fence.request(source))  # most of any backlog drains with the connector running
-        stream = Stream(config, source)
-        stream.connect.stop()
+        stream = first_stream(config, source)
+        stream.stop()
         try:
             _drain(config, cluster, target)
             report("stop the connector, and drain the topics")

@@ -1,20 +1,24 @@
 """The configuration's tables, as the source's catalog or their topics' messages describe them."""
 
+import contextlib
 import fnmatch
 from collections.abc import Collection
+from typing import Literal
 
 import msgspec
 
-from tieout.config import Config
+from tieout.config import Config, is_apart
 from tieout.decode.debezium.envelopes import Description
 from tieout.decode.records import envelope_decoder
-from tieout.errors import BadMessage, ConfigError, Drift
+from tieout.errors import BadMessage, ConfigError, Drift, TieoutError, nearest
 from tieout.kafka.sample import latest_records
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
-from tieout.sources import capture
+from tieout.sources import capture, opening
+from tieout.sources.table import PostgresSource
 from tieout.store import registry
+from tieout.store.registry import Replica
 from tieout.tables import Settings, Shape
 
 
@@ -62,19 +66,30 @@ def from_source(config: Config, source: Database) -> list[Wanted]:
         if "*" in pattern and not any(_matches(pattern, name) for name in names):
             raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")
     tables = [
-        Wanted(name, settings, capture.locate(source, name, known)) for name, settings in expand(config, names).items()
+        Wanted(name, settings, capture.locate(source, name, settings, known))
+        for name, settings in expand(config, names).items()
+        if not is_apart(settings)
     ]
+    for table in tables:
+        if table.settings.kind == "poll":
+            polled = PostgresSource(table.name, table.settings, source, table.shape)
+            polled.key = mapping.source_side(table.name, table.settings, table.relation)[1]
+            polled.describe()  # which checks its cursor
     _require_distinct("are one table in the source", tables, [table.relation.oid for table in tables])
     return _distinct_targets(tables)
 
 
-def from_topics(config: Config, target: Database) -> list[Wanted]:
+def everything(config: Config, source: Database | None, target: Database) -> list[Wanted]:
     """With no source to ask, a table is what its latest message shows; with no message yet, what its replica is."""
     known = registry.read(target) if target.exists() else {}
-    tables = []
+    tables = from_source(config, source) if source and config.source else []
     for name, settings in config.tables.items():
+        if config.source and not is_apart(settings):
+            continue
         replica = catalog.find(target, settings.target or name)
-        if description := _describe(config, name, settings):
+        if opening.is_foreign(config, settings):
+            relation = _ask(config, target, name, settings, replica, known.get(name))
+        elif description := _describe(config, name, settings):
             relation = _described(target, name, settings, description, replica)
         elif name in known:
             spec = known[name].spec
@@ -88,6 +103,28 @@ def from_topics(config: Config, target: Database) -> list[Wanted]:
             )
         tables.append(Wanted(name, settings, relation))
     return _distinct_targets(tables)
+
+
+def _ask(
+    config: Config, target: Database, name: str, settings: Settings, replica: Relation | None, known: Replica | None
+) -> Relation:
+    with opening.blaming(name), contextlib.closing(opening.foreign(config, name, settings)) as source:
+        if settings.capture == "file":  # a file has no types of its own
+            like = known.spec.source if known else replica and _like_replica(name, settings, replica).shape
+            source.types = {column.name: column.portable for column in like.columns} if like else {}
+        try:
+            columns, key = source.describe()
+        except TieoutError:
+            if known and settings.capture == "file" and settings.types == known.spec.settings.types:
+                return catalog.imagined(known.spec.source, known.spec.key)  # its files may have been cleared away
+            raise
+    for column in {*settings.types, *(key := settings.key or tuple(key))} - set(columns):
+        raise ConfigError(
+            f"[tables.{name}] names {column!r}, which its source does not have.{nearest(column, columns)}"
+        )
+    return _described(
+        target, name, settings, Description(tuple(({**columns} | settings.types).items()), key), replica, "source"
+    )
 
 
 def _describe(config: Config, name: str, settings: Settings) -> Description | None:
@@ -104,7 +141,12 @@ def _describe(config: Config, name: str, settings: Settings) -> Description | No
 
 
 def _described(
-    target: Database, name: str, settings: Settings, description: Description, replica: Relation | None
+    target: Database,
+    name: str,
+    settings: Settings,
+    description: Description,
+    replica: Relation | None,
+    origin: Literal["source", "messages"] = "messages",
 ) -> Relation:
     copies = {
         settings.columns.get(column.name, column.name): column.sized
@@ -114,11 +156,11 @@ def _described(
     for column, type in description.columns:
         if type is None and replica is None:
             raise ConfigError(
-                f"The messages of {settings.topic} have no schema, so nothing gives the type of {name}.{column}. "
+                f"Nothing gives the type of {name}.{column}{': its messages have no schema' * (origin == 'messages')}. "
                 f"Create the table in the target, or name it in `types` of [tables.{name}]."
             )
         types[column] = type or copies.get(column, "text")
-    shape = Shape(*catalog.split(name), catalog.columns_like(target, types, description.key), origin="messages")
+    shape = Shape(*catalog.split(name), catalog.columns_like(target, types, description.key), origin=origin)
     return catalog.imagined(shape, description.key)
 
 

@@ -10,9 +10,10 @@ import psycopg
 
 from tieout.app import App
 from tieout.apply.batch import IMAGE_GONE, Batch
-from tieout.apply.changes import HALTED, TableWriter
+from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
 from tieout.apply.handlers import HandlerRunner, TransactionEnded
+from tieout.apply.shared import SharedWriter
 from tieout.apply.transaction import Mode, Suspicion, Transaction
 from tieout.config import Config
 from tieout.decode import records
@@ -157,10 +158,10 @@ class Applier:
         for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
             tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
         for truncate in batch.truncates:
-            if writer := self._writer(tx, [truncate]):
+            if writer := self._writer(tx, batch, [truncate]):
                 writer.truncate(truncate)
         for name, changes in sorted(batch.changes.items()):
-            if writer := self._writer(tx, changes):
+            if writer := self._writer(tx, batch, changes):
                 writer.write(changes, batch.prepared.get(name))
         handled: list[RawEvent | Change] = [*self._changes_with_handlers(tx, batch), *batch.events]
         if handled:
@@ -173,16 +174,23 @@ class Applier:
         if self.config.keep.messages and tx.is_first_try:
             archive.add(tx.db, [*itertools.chain(*batch.changes.values()), *batch.truncates, *batch.events])
 
-    def _writer(self, tx: Transaction, changes: list[Change]) -> TableWriter | None:
+    def _writer(self, tx: Transaction, batch: Batch, changes: list[Change]) -> TableWriter | None:
         name = changes[0].table
         if name not in tx.floors:
             for change in changes:
                 tx.fail(dead_letter(change, BadMessage("The table is not set up in the target. Run: tieout setup")))
             return None
         replica = self.replicas[name]
-        if replica.spec.settings.kind != "trigger":  # it had triggers once, and their last changes may still come
-            changes[:] = [c for c in changes if c.record is None or c.record.topic() != self.config.changes_topic]
-        return TableWriter(tx, replica) if changes and not replica.removed else None
+        # It may have been captured in another way before, and the last of those changes may still come.
+        ours = {"trigger": self.config.changes_topic, "poll": self.config.polled_topic}
+        if former := {topic for kind, topic in ours.items() if kind != replica.spec.settings.kind} & batch.topics:
+            changes[:] = [c for c in changes if c.record is None or c.record.topic() not in former]
+        if replica.removed or not changes:
+            return None
+        if replica.cut_at:
+            refuse_after_cutover(tx, replica, changes)
+            return None
+        return SharedWriter(tx, replica, self.config) if replica.spec.settings.owners else TableWriter(tx, replica)
 
     def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
         """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""

@@ -1,6 +1,7 @@
 """Messages that are applied in one transaction, sorted by what must be done with them."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -70,13 +71,21 @@ class Batch:
     def tables(self) -> set[str]:
         return {*self.changes, *(truncate.table for truncate in self.truncates)}
 
+    @functools.cached_property
+    def topics(self) -> set[str]:
+        return {step.topic for step in self.steps} or {m.record.topic() for m in self.messages if m.record}
+
     def ends(self) -> dict[Partition, int]:
         return {(step.topic, step.partition): step.end for step in self.steps}
 
     def prepare(self, replicas: Mapping[str, Replica]) -> "Batch":
         """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
         for name, changes in self.changes.items():
-            if name in replicas and (replicas[name].spec.settings.kind == "trigger" or not needs_ledger(changes)):
+            if (
+                name in replicas
+                and not replicas[name].spec.settings.owners
+                and (replicas[name].spec.settings.kind == "trigger" or not needs_ledger(changes))
+            ):
                 with contextlib.suppress(*UNFIT):
                     self.prepared[name] = Prepared(replicas[name], changes)
         return self

@@ -25,10 +25,20 @@ _NO_BASE = (
     "It leaves a large value unchanged, and no earlier image has that value. "
     "Repair the row or edit this, and give the source table REPLICA IDENTITY FULL"
 )
+_CUT_OVER = "The source wrote this after the table was cut over. Stop that writer, and carry the change over by hand"
 _GUARDS = {"stream": Guard.NEWER, "heal": Guard.NEWER, "release": Guard.RELEASED, "repair": Guard.ALWAYS}
 _PART = 128  # a failing batch goes straight to parts this small: halving would redo its good changes many times
 _STRUCTURAL = ("42", "0A", "3F")  # a missing table, column or right: no change is to blame
 _CONFLICTS = (psycopg.errors.UniqueViolation, psycopg.errors.ExclusionViolation)
+
+
+def refuse_after_cutover(tx: Transaction, replica: Replica, changes: list[Change]) -> None:
+    """The target is the master now. What the source still writes is kept for a person to see, and is not applied."""
+    keyed = [change for change in changes if len(change.key) == len(replica.key_types)]
+    known = dict(zip(map(id, keyed), replica.ledger.versions(tx.db, [c.key for c in keyed]), strict=True))
+    news = [change for change in changes if change.version > max(replica.floor, known.get(id(change)) or 0)]
+    tx.hold(changes if tx.mode == "repair" else news, "dead", _CUT_OVER)
+    changes.clear()
 
 
 class TableWriter:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from psycopg.pq import TransactionStatus
 
-from tieout.app import App, Handler
+from tieout.app import App
 from tieout.apply.changes import HALTED
 from tieout.apply.failures import dead_letter
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
 from tieout.errors import BadMessage, Drift, Outage
+from tieout.handler import Handler
 from tieout.messages import Change, RawEvent
 from tieout.registry import shared_registry
 from tieout.retry import is_outage
@@ -65,6 +66,9 @@ class HandlerRunner:
         if tx.any_held:
             firsts = held.first_held(tx.db, {(message.stream, message.ordering_key) for message in messages})
             self._stopped = {line: (first, -1) for line, first in firsts.items()}
+        if routed := [m for m in messages if type(m) is RawEvent and m.kind != "event" and id(m) in fresh]:
+            for observe in self.app.observers:
+                observe(routed, tx.db)
         calls = []
         for number, message in enumerate(messages):
             line = (message.stream, message.ordering_key)
@@ -108,8 +112,10 @@ class HandlerRunner:
                 handler: Handler | None = self.app.change_handlers[message.table]
             elif message.flaw:
                 raise BadMessage(message.flaw)
-            else:
+            elif message.kind == "event":
                 handler = self.app.handler_for(message.aggregate, message.type)
+            elif (handler := self.app.routers[message.kind](message)) is None:
+                return None  # it is for someone else
             if handler is None:
                 assert isinstance(message, RawEvent)
                 self._unhandled[message.aggregate, message.type] += 1
@@ -138,7 +144,7 @@ class HandlerRunner:
                 continue
             if (failure := self._attempt(chunk)) is None:
                 for stream, count in Counter([call.line[0] for call in chunk]).items():
-                    tx.count(stream, "applied" if stream.startswith("aggregate") else "handled", count)
+                    tx.count(stream, "handled" if stream.startswith("table ") else "applied", count)
                 continue
             culprit, error = failure
             for call in chunk[
@@ -176,12 +182,12 @@ class HandlerRunner:
             if handler.batch:
                 with tx.trace.handling([call.message for call in chunk], handler.name, chunk[0].failures):
                     handler.function([call.argument for call in chunk], conn)
-                    _require_transaction(conn.pgconn.transaction_status)
+                    require_transaction(conn.pgconn.transaction_status)
             else:
                 for running, call in enumerate(chunk):  # noqa: B007  (it names the culprit below)
                     with tx.trace.handling((call.message,), call.handler.name, call.failures):
                         call.handler.function(call.argument, conn)
-                        _require_transaction(conn.pgconn.transaction_status)
+                        require_transaction(conn.pgconn.transaction_status)
             running = None
             tx.check_deferred()
             tx.db.run("release handlers")
@@ -232,7 +238,7 @@ def _avro(url: str) -> "AvroPayloads":
     return AvroPayloads(shared_registry(url).schema)
 
 
-def _require_transaction(status: int) -> None:
+def require_transaction(status: int) -> None:
     if status == TransactionStatus.INERROR:
         raise BadMessage("it caught an SQL error and went on. Wrap such a statement in `with tx.transaction():`")
     if status != TransactionStatus.INTRANS:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tieout.cli import check, dlq, local, manage, run
+from tieout.cli import check, common, dlq, local, manage, process, run, sync
 from tieout.cli.common import fail
 from tieout.errors import TieoutError
 
@@ -18,12 +18,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for commands in (local.commands, manage.commands, run.commands, check.commands, dlq.commands):
+for commands in (
+    local.commands,
+    manage.commands,
+    run.commands,
+    check.commands,
+    dlq.commands,
+    sync.commands,
+    process.commands,
+):
     app.add_typer(commands)
 
 
 @app.callback(invoke_without_command=True)
-def _version(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+def _options(
+    version: bool = typer.Option(False, "--version", help="Print the version."),
+    back: bool = typer.Option(
+        False, "--back", help="Act on the pipeline that carries two-way tables back to the source."
+    ),
+) -> None:
+    common.backwards.set(back)
     if version:
         from importlib.metadata import version as installed
 

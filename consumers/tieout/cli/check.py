@@ -57,8 +57,6 @@ def reconcile(
     json: Json = False,
 ) -> None:
     """Compare source and replica, and repair the replica."""
-    import threading
-
     from tieout.admin import reconcile
     from tieout.cli import reports
     from tieout.pg.db import source_of, target_of
@@ -81,9 +79,7 @@ def reconcile(
         return
     app = load_app(loaded) if repair and not tables else None
     request = Request(repair, full, mass_delete=allow_mass_delete)
-    report = reconcile.reconcile(
-        loaded, tables or [], lambda *_: request, threading.Event(), (lambda _: None) if json else reports.verdict
-    )
+    report = reconcile.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
     if loaded.captures and not tables:
         with source_of(loaded) as source, target_of(loaded) as target:
             report.outbox = reconcile.audit_outbox(loaded, source, target, app)

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -22,19 +23,27 @@ ConfigFile = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Limit = Annotated[int, typer.Option(min=0, max=10**6, help="The most to list.")]
+
+backwards = ContextVar("backwards", default=False)
 
 _COLOURS = {
-    **dict.fromkeys(("ok", "agreed", "RUNNING"), "green"),
+    **dict.fromkeys(("ok", "agreed", "RUNNING", "completed"), "green"),
     **dict.fromkeys(("warning", "repaired", "unverified", "waiting", "blocked"), "yellow"),
-    **dict.fromkeys(("problem", "diverged", "dead", "halted", "FAILED"), "red"),
+    **dict.fromkeys(("problem", "diverged", "dead", "halted", "FAILED", "stuck"), "red"),
 }
 
 
 def load(path: Path, *, service: bool = False) -> "Config":
-    from tieout import config
+    from tieout import config, pair
 
     logs.configure(service=service)
-    return config.load(path)
+    loaded = config.load(path)
+    if not backwards.get():
+        return loaded
+    if (back := pair.back(loaded)) is None:
+        raise ConfigError("No table has `owners`, so there is no way back. Leave out --back.")
+    return back
 
 
 def say(text: str = "", colour: str | None = None) -> None:

@@ -57,24 +57,27 @@ def setup(
     ] = None,
 ) -> None:
     """Install triggers, replica tables, topics and the connector."""
-    from tieout.admin.setup import Setup
+    from tieout.admin.setup import set_up
 
     loaded = load(config)
     report = (lambda step: say(f"  would {step}")) if dry_run else did
-    Setup(loaded, report, skip or (), adopt or ()).run(dry_run=dry_run)
+    set_up(loaded, report, skip or (), adopt or (), dry_run=dry_run)
     say("Nothing was changed." if dry_run else f"{loaded.name} is set up. If no consumer is running yet: tieout run")
 
 
 @commands.command()
 def teardown(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False, skip: Skip = None) -> None:
     """Remove all that setup made, except the replica tables."""
+    from tieout import pair
     from tieout.admin import teardown
 
     loaded = load(config)
     if not yes:
         losses = " and ".join(teardown.losses(loaded))
         confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{losses and f', losing {losses}'}?", yes)
-    teardown.remove(loaded, did, skip=skip or ())
+    for direction in reversed(pair.both(loaded)):
+        with pair.from_behind(direction):
+            teardown.remove(direction, did, skip=skip or ())
     say(f"{loaded.name} is removed.")
 
 
@@ -97,8 +100,11 @@ def repartition(
 def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
     """Handle all events again, to rebuild what handlers wrote."""
     from tieout.admin import topics
+    from tieout.runtime.handlers import load_app
 
     loaded = load(config)
+    if (app := load_app(loaded)).command_handlers or app.processes:
+        raise ConfigError("That would run this pipeline's commands again. Rebuild in a pipeline that only subscribes.")
     confirm(f"Forget which events {loaded.name} has handled, so that its handlers run on all of them again?", yes)
     for step in topics.rewind(loaded):
         did(step)

@@ -21,6 +21,13 @@ def status(now: Status) -> None:
     )
     for problem in now.problems:
         say(f"  ✗ {problem.text}")
+    _details(now)
+    if now.back:
+        say(f"\n{now.back.name}, the way back:")
+        _details(now.back)
+
+
+def _details(now: Status) -> None:
     lines: list[tuple[str, object]] = []
     if now.connector:
         lines.append(("connector", now.connector))
@@ -30,7 +37,8 @@ def status(now: Status) -> None:
     if now.partitions:
         lag = sum(partition.lag or 0 for partition in now.partitions)
         seconds = max(partition.lag_seconds or 0 for partition in now.partitions)
-        lines.append(("heartbeat", "none yet" if now.heartbeat_age is None else f"{span(now.heartbeat_age)} old"))
+        if now.heartbeat_age is not None:
+            lines.append(("heartbeat", f"{span(now.heartbeat_age)} old"))
         lines.append(("lag", f"{lag:,} records, {span(seconds)}" if now.reachable["kafka"] else "unknown"))
         lines.append(("consumers", now.consumers))
         dead = sum(group.count for group in now.held if group.state == "dead")
@@ -56,6 +64,12 @@ def status(now: Status) -> None:
         lines.append(
             ("hottest keys", ", ".join(f"{key[:_WIDEST_VALUE]} {share:.1%}" for key, share in now.hottest_keys))
         )
+    lines += [(f"poll of {p.table}", f"{span(p.age)} ago; last news {span(p.silence)} ago") for p in now.activity.polls]
+    lines += [
+        (f"sink {s.sink}", f"{s.calls:,} waiting, for up to {span(s.age)}. {s.error or ''}") for s in now.activity.sinks
+    ]
+    if now.activity.processes:
+        lines.append(("processes", ", ".join(f"{count:,} {state}" for state, count in now.activity.processes.items())))
     if now.unhandled:
         lines.append(("unhandled", ", ".join(f"{kind} ({count:,})" for kind, count in now.unhandled.items())))
     if lines:
@@ -130,7 +144,9 @@ def conclusion(report: Report, repair: bool) -> None:
         else:
             say("outbox: every event behind the fence is handled or parked.", "green")
     if any(table.repaired for table in report.tables):
-        say(f"To put those rows back: tieout reconcile --undo {report.run}")
+        undo = {t.table.endswith(" (back)"): t.run for t in report.tables if t.repaired}
+        for back, run in undo.items():
+            say(f"To put those rows back: tieout {'--back ' * back}reconcile --undo {run}")
     elif not repair and (any(table.diverged for table in report.tables) or (audit and audit.missing)):
         say("To mend it: tieout reconcile --repair")
 

@@ -60,12 +60,15 @@ def heal(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Recover from a lost slot, expired offsets or a restore."""
+    from tieout import pair
     from tieout.admin.heal import heal
     from tieout.runtime.handlers import load_app
     from tieout.runtime.pipeline import Pipeline
 
     loaded = load(config)
-    heal(loaded, load_app(loaded), did, accept_loss=accept_loss)
+    for direction in pair.both(loaded):
+        with pair.from_behind(direction):
+            heal(direction, load_app(direction), did, accept_loss=accept_loss)
     if loaded.target and (problems := Pipeline(loaded, stop_on_signal()).run_until_idle()):
         fail("\n".join(problem.text for problem in problems), 1)
     say(f"{loaded.name} is healed.")

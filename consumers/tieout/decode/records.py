@@ -10,7 +10,7 @@ import msgspec
 from tieout.config import Config
 from tieout.decode import router
 from tieout.errors import BadMessage, Drift
-from tieout.messages import Change, Message, RawEvent, Record, Unreadable, table_stream
+from tieout.messages import STREAMS, Change, Message, RawEvent, Record, Route, Unreadable, table_stream
 from tieout.registry import shared_registry
 from tieout.tables import Settings, Table
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Decoders = Mapping[str, Callable[[Record], Message]]
 
 _change = msgspec.json.Decoder(Change).decode
+_route = msgspec.json.Decoder(Route).decode
+_NO_ROUTE = Route()
 _MALFORMED = (msgspec.DecodeError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 _WAL_MARKER = b'{"schema":{"type":"string"'
 
@@ -48,9 +50,9 @@ def _event(record: Record) -> RawEvent | Change:
     headers: dict[str, Any] = dict(record.headers() or ())
     if headers["kind"] == b"marker":
         return _change(record.value() or b"")
-    flaw = None
-    if headers["v"] != b"1" or headers["kind"] != b"event":
-        flaw = f"This tieout cannot read a {headers['kind'].decode()!r} of format {headers['v'].decode()!r}. Upgrade it"
+    kind, flaw = headers["kind"].decode(), None
+    if headers["v"] != b"1" or kind not in STREAMS:
+        kind, flaw = "event", f"This tieout cannot read a {kind!r} of format {headers['v'].decode()!r}. Upgrade it"
     traceparent = headers.get("traceparent")
     at = msgspec.convert(headers["at"].decode(), datetime)
     if at.tzinfo is None:
@@ -65,6 +67,8 @@ def _event(record: Record) -> RawEvent | Change:
         traceparent and traceparent.decode(),
         record,
         flaw,
+        kind,
+        _route(route) if (route := headers.get("route")) else _NO_ROUTE,
     )
 
 

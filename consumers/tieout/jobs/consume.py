@@ -24,7 +24,7 @@ from tieout.jobs import inputs
 from tieout.jobs.release import Releaser
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.reader import Reader
-from tieout.messages import Message, Partition, RawEvent
+from tieout.messages import STREAMS, Message, Partition, RawEvent
 from tieout.pg.db import source_of
 from tieout.retry import is_outage, waiting_out_outages
 from tieout.sources import logs
@@ -199,7 +199,7 @@ class Consumer:
     def _take(self) -> tuple[Batch, int]:
         """As much of what was read as the handlers can do in good time, and how many messages of it they get."""
         end, handled = len(self._ahead), 0
-        if self._app.event_handlers or self._app.change_handlers:
+        if self._app.has_handlers:
             for place, message in enumerate(self._ahead):
                 if type(message) is RawEvent or getattr(message, "table", None) in self._app.change_handlers:
                     if handled == self._handler_limit:
@@ -235,7 +235,7 @@ class Consumer:
         self._announce()
         state.require_running(self._applier.db)
         for halt in state.halts(self._applier.db):  # during a deployment, older code may have halted what ours can do
-            if halt.stream.startswith("aggregate ") and halt.stream not in self._applier.halted_here:
+            if halt.stream.partition(" ")[0] in STREAMS.values() and halt.stream not in self._applier.halted_here:
                 with self._applier.db.transaction():
                     state.lift(self._applier.db, halt.stream)
         self._releaser.sweep(_BATCH_SECONDS)

@@ -25,7 +25,10 @@ _CAUTIOUS_CHUNKS = 10
 def pending(target: Database) -> list[Replica]:
     halted = {halt.stream for halt in state.halts(target)}
     replicas = [] if state.PIPELINE in halted else registry.read(target).values()
-    return [r for r in replicas if r.captured and not r.loaded and table_stream(r.name) not in halted]
+    unloaded = [
+        r for r in replicas if r.captured and not r.loaded and r.spec.settings.is_captured
+    ]  # a poller loads its own
+    return [replica for replica in unloaded if table_stream(replica.name) not in halted]
 
 
 def load(applier: Applier, source: Database, replica: Replica, stop: threading.Event) -> None:

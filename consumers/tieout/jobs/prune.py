@@ -1,4 +1,4 @@
-"""Deletes old rows from the outbox, the changelog and the inbox, in small batches."""
+"""Deletes old rows from the outbox, the changelog, the inbox and what is kept as long as it, in small batches."""
 
 import threading
 from collections.abc import Callable
@@ -10,6 +10,12 @@ from tieout.store import inbox
 from tieout.tables import duration
 
 _INBOX_BATCH = 5_000
+_DONE_WITH = {
+    "commands": "at < $1 and outcome is not null",
+    "answered": "at < $1",
+    "processes": "moved_at < $1 and state in ('completed', 'compensated')",
+    "pushed": "at < $1",
+}
 _PAUSE = 0.05
 
 
@@ -32,3 +38,9 @@ def prune(config: Config, source: Database | None, target: Database | None, stop
         ):
             before = min(before, oldest)
         drain(lambda: inbox.prune(target, before, _INBOX_BATCH))
+        for table, old in _DONE_WITH.items():
+            delete = (
+                f"delete from @.{table} where ctid = any (array(select ctid from @.{table} "
+                f"where {old} limit {_INBOX_BATCH}))"
+            )
+            drain(lambda: target.run(delete, before).rowcount)  # noqa: B023  (it is called at once)

@@ -1,7 +1,7 @@
 """Notices what happens to the source and sends no message: a restore, a lost slot, a changed table."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -42,7 +42,7 @@ def check_source(config: Config, source: Database, target: Database) -> None:
     if reason := rewound(source, target, config.own_topics):
         raise Gap(f"{reason} First check that source.dsn is right. {HEAL}")
     logged = registry.marked_topics(target, config) != config.own_topics
-    for slot in (config.slot, config.wal_slot)[: 1 + logged]:
+    for slot in () if config.relays else (config.slot, config.wal_slot)[: 1 + logged]:
         if (status := capture.slot_status(source, slot)) in (None, "lost"):
             fate = "has been dropped" if status is None else "was invalidated, having held too much WAL"
             raise Gap(f"The replication slot {fate}, so changes are not being streamed. {HEAL}")
@@ -53,7 +53,7 @@ def unseen_changes(source: Database, target: Database) -> Iterator[str]:
     known, halted = capture.captured(source), {halt.stream for halt in state.halts(target)}
     for replica in registry.read(target).values():
         name, triggers = replica.name, capture.capture_of(source, replica.spec, known)
-        if table_stream(name) in halted or replica.spec.settings.topic:
+        if table_stream(name) in halted or replica.cut_at or not replica.spec.settings.is_captured:
             continue
         if not (triggers and triggers.firing):
             yield (
@@ -63,13 +63,15 @@ def unseen_changes(source: Database, target: Database) -> Iterator[str]:
             yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
 
 
-def check_tables(source: Database, target: Database) -> None:
+def check_tables(source: Database, target: Database, only: Collection[str] | None = None) -> None:
     """Follow each change of columns that is safe to follow, and halt a table whose replica would go wrong."""
     known = capture.captured(source)
     for replica in registry.read(target).values():
         stream = table_stream(replica.name)
         if not replica.captured:
             continue  # set-up is still at work on it
+        if replica.cut_at or replica.spec.source.origin != "catalog" or not (only is None or replica.name in only):
+            continue
         try:
             table = _replan(source, target, replica, known)
         except (Drift, ConfigError) as drift:
@@ -87,14 +89,14 @@ def check_tables(source: Database, target: Database) -> None:
                 ):  # or set-up got in first
                     registry.save(target, table, replica)
                     state.lift(target, stream)
-        if not table.settings.topic:
+        if table.settings.is_captured:
             triggers = capture.capture_of(source, table, known)
             note_storage(target, replica, triggers.storage if triggers else None)
 
 
 def _replan(source: Database, target: Database, replica: Replica, known: list[Captured]) -> Table:
     old = replica.spec
-    relation = capture.locate(source, old.name, known)
+    relation = capture.locate(source, old.name, old.settings, known)
     if old.settings.exclude and not old.settings.topic:  # its capture sends only the columns that set-up named
         named = {*old.source.names, *old.settings.exclude}
         columns = tuple(column for column in relation.shape.columns if column.name in named)

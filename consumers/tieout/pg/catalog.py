@@ -73,7 +73,7 @@ def table_names(db: Database) -> list[str]:
     return db.column(_TABLES)
 
 
-def find(db: Database, name: str) -> Relation | None:
+def find(db: Database, name: str, *, views: bool = False) -> Relation | None:
     schema, table = split(name)
     with db.transaction():
         db.run("set local search_path = pg_catalog")  # so that every other type is printed with its schema
@@ -82,16 +82,18 @@ def find(db: Database, name: str) -> Relation | None:
                       row_security_active(c.oid),
                       not exists (select from pg_class part where relkind = 'r' and relreplident not in ('d', 'f')
                                   and part.oid in (select c.oid union select relid from pg_partition_tree(c.oid))),
-                      exists (select from pg_constraint where contype = 'f' and c.oid in (conrelid, confrelid))
+                      exists (select from pg_constraint where contype = 'f' and c.oid in (conrelid, confrelid)),
+                      c.relkind not in ('r', 'p')
                from pg_class c join pg_namespace n on n.oid = c.relnamespace
-               where n.nspname = $1 and c.relname = $2 and c.relkind in ('r', 'p')""",
+               where n.nspname = $1 and c.relname = $2 and strpos($3, c.relkind::text) > 0""",
             schema,
             table,
+            "rpvmf" if views else "rp",
         )
         relation = None
         if found:
-            oid, inherited, hidden, logs_key, linked = found[0]
-            shape = Shape(schema, table, tuple(db.structs(Column, _COLUMNS, oid)), linked)
+            oid, inherited, hidden, logs_key, linked, is_view = found[0]
+            shape = Shape(schema, table, tuple(db.structs(Column, _COLUMNS, oid)), linked, is_view=is_view)
             relation = Relation(oid, shape, db.structs(UniqueKey, _UNIQUE_KEYS, oid), inherited, hidden, logs_key)
         raise psycopg.Rollback  # inside a caller's transaction, this is what puts the search path back
     return relation
@@ -116,8 +118,8 @@ def imagined(shape: Shape, key: tuple[str, ...]) -> Relation:
     return Relation(0, shape, [UniqueKey(key, True, True)] if key else [], False, False)
 
 
-def require(db: Database, name: str) -> Relation:
-    if relation := find(db, name):
+def require(db: Database, name: str, *, views: bool = False) -> Relation:
+    if relation := find(db, name, views=views):
         return relation
     remedy = nearest(name, table_names(db)) or " Check its name and schema in tieout.toml."
     raise ConfigError(f"The {db.side} has no table {name!r}.{remedy}")
@@ -130,7 +132,18 @@ def may(db: Database, shape: Shape, privilege: str) -> bool:
     if privilege in ("delete", "trigger"):
         return bool(db.value("select has_table_privilege($1, $2)", qualified(shape), privilege))
     each = "select bool_and(has_column_privilege($1, name, $2)) from unnest($3::text[]) as name"
-    return bool(db.value(each, qualified(shape), privilege, shape.names + ["xmin"] * (privilege == "select")))
+    return bool(
+        db.value(
+            each, qualified(shape), privilege, shape.names + ["xmin"] * (privilege == "select" and not shape.is_view)
+        )
+    )
+
+
+def leads_index(db: Database, name: str, column: str) -> bool:
+    """Whether an index starts with this column. A view gets the benefit of the doubt."""
+    relation = require(db, name, views=True)
+    indexed = "select true from pg_index where indrelid = $1 and indkey[0] = $2 and indisvalid"
+    return relation.shape.is_view or bool(db.value(indexed, relation.oid, relation.shape.column(column).number))
 
 
 def estimate(db: Database, shape: Shape) -> tuple[int, int]:

@@ -1,8 +1,10 @@
 """A connection with pinned settings, and the statements that run on it."""
 
 import contextlib
+import copy
 import functools
 import re
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -68,6 +70,12 @@ def parse_dsn(dsn: str, side: str) -> dict[str, Any]:
     return parts
 
 
+class Connection(psycopg.Connection[Any]):
+    """What handlers get. Ours find their way back to the pipeline's schema through it."""
+
+    database: "Database"
+
+
 class Database:
     """One lazy autocommit connection. `@.` in a statement stands for our schema, and $1, $2... for its parameters."""
 
@@ -95,6 +103,12 @@ class Database:
             self._conn = self._connect()
         return self._conn
 
+    def beside(self, schema: str) -> "Database":
+        """The same connection, for another pipeline's schema."""
+        other = copy.copy(self)
+        other.schema, other._conn, other._depth = schema, self.conn, 1
+        return other
+
     def close(self) -> None:
         if self._conn is not None:
             self._conn.close()
@@ -102,7 +116,8 @@ class Database:
     def _connect(self) -> psycopg.Connection[Any]:
         parts = {"application_name": self.schema, **_CONNECTION_DEFAULTS, **self._parts, "client_encoding": "utf8"}
         try:
-            conn = psycopg.connect(autocommit=True, **parts)
+            conn = Connection.connect(autocommit=True, **parts)
+            conn.database = weakref.proxy(self)
         except psycopg.OperationalError as error:
             reason = summary(error).removeprefix("connection failed: ")
             raise Outage(
@@ -174,6 +189,12 @@ class Database:
 
     def rows(self, statement: str, *parameters: Any) -> list[Any]:
         return self.run(statement, *parameters).fetchall()
+
+    def stream(self, statement: str, *parameters: Any) -> Iterator[Any]:
+        """Rows as they come, for a result that may not fit in memory."""
+        return psycopg.RawCursor(self.conn, row_factory=tuple_row).stream(
+            self.text(statement), parameters or None, size=50
+        )
 
     def column(self, statement: str, *parameters: Any) -> list[Any]:
         return [row[0] for row in self.rows(statement, *parameters)]

@@ -1,18 +1,20 @@
 """Works out how a source table maps to its replica, and refuses a mapping that could not be kept right."""
 
+import re
 from collections.abc import Iterable
 
 import msgspec
 
 from tieout.errors import ConfigError, Drift, nearest
 from tieout.pg.catalog import Relation
-from tieout.tables import Settings, Shape, Table
+from tieout.pg.db import quote
+from tieout.tables import Column, Settings, Shape, Table
 
 
 def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape, tuple[str, ...]]:
     """The columns that may leave the source, and the key."""
     _require_columns(name, "key", settings.key, source.shape.names)
-    if source.shape.origin == "catalog":
+    if source.shape.origin == "catalog" and not settings.owners:  # there, it may name a column of either side
         _require_columns(name, "exclude", settings.exclude, source.shape.names)
     if source.inherited:
         raise ConfigError(
@@ -29,17 +31,54 @@ def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape,
             f"[tables.{name}] excludes {excluded.pop()}, which is part of its key. Take it out of exclude."
         )
     kept = tuple(column for column in source.shape.columns if column.name not in settings.exclude)
+    if settings.owners:
+        kept = _shared(name, settings, kept, key)
     return msgspec.structs.replace(
         source.shape, columns=kept, has_foreign_keys=False, key_order=_indexed(key, source)
     ), key
 
 
+def _shared(name: str, settings: Settings, columns: tuple[Column, ...], key: tuple[str, ...]) -> tuple[Column, ...]:
+    """Only the key and the fields that have an owner leave a table that both sides write."""
+    owned, names = [*settings.owned("source"), *settings.owned("target")], [column.name for column in columns]
+    _require_columns(name, "owners", owned, names)
+    for origin in set(settings.columns.values()) - set(names):
+        raise ConfigError(
+            f"[tables.{name}] has `owners`, so `columns` can only rename, and {origin!r} is not a column."
+        )
+    if keyed := set(owned) & set(key):
+        raise ConfigError(f"{keyed.pop()} is in the key of {name}, which `rows` owns. Take it out of `owners`.")
+    for column in columns:
+        if column.name in settings.digits and column.category != "N":
+            raise ConfigError(f"`round` of [tables.{name}] names {column.name}, which is not a number. Remove it.")
+    return tuple(column for column in columns if column.name in (*key, *owned))
+
+
+def require_owners(name: str, settings: Settings, source: Relation, target: Shape) -> None:
+    """Refuse a field that both sides have and nobody owns, and one that the target cannot take."""
+    place, shared = f"[tables.{name}]", source_side(name, settings, source)[0].names
+    common = [column for column in source.shape.names if settings.target_name(column) in target.names]
+    if unowned := [column for column in common if column not in (*shared, *settings.exclude)]:
+        raise ConfigError(
+            f"Both sides of {place} have {', '.join(unowned)}, and `owners` gives no owner. "
+            "List each under `source` or `target`, or in `exclude` if each side keeps its own."
+        )
+    for column in shared:
+        if (copy := settings.target_name(column)) not in target.names or target.column(copy).generated:
+            raise ConfigError(f"{target} has no column {copy} that can be written. Mend `columns` in {place}.")
+        scale = re.fullmatch(r"numeric\(\d+,(\d+)\)", target.column(copy).sized)
+        if scale and column in settings.owned("source") and settings.digits.get(column, 0) > int(scale[1]):
+            raise ConfigError(f"{target}.{copy} takes {scale[1]} decimals. Lower `round` in {place} to that.")
+
+
 def _indexed(key: tuple[str, ...], relation: Relation) -> tuple[str, ...]:
-    index = next(unique.columns for unique in relation.unique_keys if set(unique.columns) <= set(key))
+    index = next((unique.columns for unique in relation.unique_keys if set(unique.columns) <= set(key)), ())
     return (*index, *(name for name in key if name not in index))
 
 
 def _key(name: str, settings: Settings, source: Relation) -> tuple[str, ...]:
+    if settings.key and source.shape.is_view:  # nothing can vouch for it, so reconciliation refuses twins
+        return settings.key
     if settings.key:
         keys = [key for key in source.unique_keys if set(key.columns) <= set(settings.key)]
         if not keys:
@@ -51,7 +90,11 @@ def _key(name: str, settings: Settings, source: Relation) -> tuple[str, ...]:
         if not keys:
             other = next((list(key.columns) for key in source.unique_keys), None)
             remedy = (
-                f"Set key = {msgspec.json.encode(other).decode()}" if other else "Add one, or a unique index and `key`"
+                f"Set key = {msgspec.json.encode(other).decode()}"
+                if other
+                else "Add one, or a unique index and `key`"
+                if source.oid and not source.shape.is_view
+                else 'Name its columns with key = ["..."]'
             )
             raise ConfigError(
                 f"{name} has no primary key, so its rows cannot be told apart. {remedy} in [tables.{name}]."
@@ -81,8 +124,15 @@ def onto(name: str, settings: Settings, shape: Shape, key: tuple[str, ...], targ
     if excluded := set(settings.columns.values()) & set(settings.exclude):
         raise ConfigError(f"[tables.{name}] both maps and excludes {excluded.pop()}. Choose one.")
     writable = [column.name for column in target.shape.columns if not column.generated]
-    offered = {column: column for column in shape.names} | settings.columns
+    offered = (
+        wanted(settings, shape) if settings.owners else {column: column for column in shape.names} | settings.columns
+    )
     mapping = {column: offered[column] for column in writable if column in offered and column != settings.mark_deleted}
+    mapping |= {
+        copy: f"round({quote(origin)}::text::numeric, {settings.digits[origin]})"
+        for copy, origin in mapping.items()
+        if origin in settings.digits
+    }
     target_key = _target_key(name, key, mapping, target)
     replica = msgspec.structs.replace(target.shape, key_order=_indexed(target_key, target))
     table = Table(name, settings, shape, replica, key, target_key, mapping)
@@ -93,13 +143,13 @@ def onto(name: str, settings: Settings, shape: Shape, key: tuple[str, ...], targ
             table.is_plain(copy)
             and shape.column(origin).category == "S"
             and parsed_loosely
-            and shape.origin == "catalog"
+            and shape.origin in ("catalog", "source")
         ):
             raise ConfigError(
                 f"{name}.{origin} is text, and reading it as {type} can drop part of it. "
                 f'If you mean to, say so in [tables.{name}]: columns = {{ {copy} = "{origin}::{type}" }}'
             )
-    for column in target.shape.columns:
+    for column in target.shape.columns if settings.makes_rows else ():
         if not (
             column.name in mapping or column.nullable or column.has_default or column.name == settings.mark_deleted
         ):

@@ -66,7 +66,8 @@ class Comparison:
         self._spooling = threading.Lock()
         self.source_rows = self.target_rows = self.candidates = self.absent_in_source = 0
 
-    def run(self) -> None:
+    def run(self, *, existence: bool = True) -> None:
+        """Without `existence`, a row that only one side has is no difference."""
         work = self._work
         sums = range(len(self._settings.sum))
         work.run("discard temp")
@@ -99,12 +100,13 @@ class Comparison:
                 ids = []
             self._read_both("listed", lambda side, page: self._row_query(side, page, ids))
         self.candidates = work.run(
-            """create temp table candidates as
+            f"""create temp table candidates as
                select row_number() over () as number, key::text[], array_agg(bucket) as buckets,
                       max(hash) filter (where source) as source_hash, max(tx) filter (where source) as source_tx,
                       max(hash) filter (where not source) as target_hash, max(tx) filter (where not source) as target_tx
                from listed group by listed.key
-               having max(hash) filter (where source) is distinct from max(hash) filter (where not source)"""
+               having max(hash) filter (where source) {"is distinct from" if existence else "<>"} max(hash) filter
+                 (where not source)"""
         ).rowcount
         work.run("drop table listed, buckets; create index on candidates (number)")
         self.absent_in_source = work.value("select count(*) from candidates where source_hash is null")
@@ -135,7 +137,7 @@ class Comparison:
             f"{self._bucket(side)} = any ('{array(ids)}'::bigint[])" if 0 < len(ids) <= _MOST_NAMED_BUCKETS else "true"
         )
         return f"""select {side is self._sides[0]}, array[{", ".join(side.key_literals)}], {self._bucket(side)},
-                          {side.fingerprint}, xmin
+                          {side.fingerprint}, {side.xmin}
                    from {side.relation} where {page} and {wanted}"""
 
     def _read_both(self, into: str, query: Callable[[Side, str], str]) -> None:

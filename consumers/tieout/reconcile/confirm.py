@@ -5,18 +5,22 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tieout import fence
+from tieout import fence, pair
 from tieout.config import Config
-from tieout.messages import table_stream
+from tieout.messages import log_version, table_stream
+from tieout.pg.db import source_of, target_of
 from tieout.reconcile.compare import Candidate, Comparison, Stopped
 from tieout.reconcile.sides import Seen, Side
+from tieout.reconcile.stage import Stage
+from tieout.retry import wait_until
 from tieout.sources import logs
-from tieout.store import held, registry, state
+from tieout.store import held, polls, queue, registry, state
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Kind
 from tieout.tables import duration
 
 _ROUNDS = 3
+_PUSH_SECONDS = 120
 
 
 class Diverged(Struct):
@@ -34,7 +38,11 @@ def differ(source: Seen | None, target: Seen | None) -> bool:
 
 
 class Confirmer:
-    def __init__(self, config: Config, replica: Replica, sides: tuple[Side, Side], stop: threading.Event) -> None:
+    def __init__(
+        self, config: Config, replica: Replica, sides: tuple[Side, Side], stop: threading.Event, stage: Stage | None
+    ) -> None:
+        self._stage = stage
+        self._horizon: int | None = None  # a polled version from here on may be newer than the staged copy
         self.config = config
         self.replica = replica
         self.source, self.target = sides
@@ -46,6 +54,8 @@ class Confirmer:
         self.fenced = config.kafka is not None and not replica.spec.settings.topic
 
     def diverged(self, comparison: Comparison) -> Iterator[list[Diverged]]:
+        if self._stage and not self._stage.fetches and comparison.candidates:
+            self._scan_again(self._stage)
         if self.fenced:
             # A change that was on its way may be older than a column, and lack it. One from a later round cannot be.
             for _ in range(2):
@@ -54,6 +64,21 @@ class Confirmer:
                     yield self._behind_fence(page, comparison)
         elif comparison.candidates:
             yield from self._after_settling(comparison)
+
+    def _scan_again(self, stage: Stage) -> None:
+        """Rows cannot be fetched one by one. So all are read once more, and then the stream catches up once."""
+        self._await_pushes()
+        poll = polls.read(self.target.db).get(self.replica.id)
+        stage.fill()
+        if self.fenced and self._pass_fence():
+            self._horizon = log_version(poll.position + 1 if poll else 0, 0, 0)
+
+    def _await_pushes(self) -> None:
+        """What the target has changed may still be on its way to a polled side."""
+        if (sink := self.replica.spec.settings.sink) and (back := pair.back(self.config)) and self._horizon is None:
+            with source_of(back) as source, target_of(back) as target:
+                fence.wait(back, target, fence.request(source), self.stop)
+            wait_until(lambda: self.stop.is_set() or not queue.is_flowing(self.target.db, [sink]), _PUSH_SECONDS)
 
     def _look_at_target(self, keys: list[tuple[str, ...]]) -> list[tuple[Seen | None, int | None]]:
         with self.target.db.snapshot():
@@ -69,11 +94,12 @@ class Confirmer:
         audited, floor = state.read(target).audited, registry.require(target, name).floor
         keys = [candidate.key for candidate in page]
         before = self._look_at_target(keys)
+        self._await_pushes()
         with source.snapshot():
             found = [
                 Diverged(candidate._replace(source=seen, target=copy), version, max(version or 0, floor))
                 for candidate, seen, (copy, version) in zip(page, self.source.look(keys), before, strict=True)
-                if differ(seen, copy)
+                if differ(seen, copy) and (self.replica.spec.compares_rows or (seen and copy))
             ]
             if not found:
                 return []
@@ -93,7 +119,8 @@ class Confirmer:
         for one, now, waits, version, kept in zip(
             found, self._look_at_target(keys), on_its_way, logged, parked, strict=True
         ):
-            if now[1] != one.version or (now[0] != one.candidate.target and waits):
+            newer = self._horizon is not None and (one.version or 0) >= self._horizon
+            if newer or now[1] != one.version or (now[0] != one.candidate.target and waits):
                 overtaken.append(one.candidate)
             elif now[0] != one.candidate.target:
                 self.unconfirmed += 1
@@ -108,13 +135,10 @@ class Confirmer:
         return confirmed
 
     def _pass_fence(self) -> bool:
-        if self._stalled:
-            return False
+        if self._stalled or self._horizon is not None:
+            return not self._stalled
         try:
-            if topic := self.replica.spec.settings.topic:
-                fence.wait(self.config, self.target.db, None, self.stop, ends=fence.foreign_ends(self.config, [topic]))
-            else:
-                fence.wait(self.config, self.target.db, fence.request(self.source.db), self.stop)
+            fence.catch_up(self.config, self.source.db, self.target.db, [self.replica], self.stop)
         except fence.NotPassed as error:
             if self.stop.is_set():
                 raise Stopped("The reconciliation was stopped.") from None

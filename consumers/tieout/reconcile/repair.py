@@ -9,16 +9,21 @@ from tieout.apply.transaction import Transaction
 from tieout.messages import Change, key_text
 from tieout.pg.arrays import array
 from tieout.pg.catalog import qualified
-from tieout.pg.db import Database, literal, quote
+from tieout.pg.db import Database, quote
 from tieout.reconcile.confirm import Diverged, differ
 from tieout.reconcile.sides import Side, key_casts
 from tieout.sources import postgres
+from tieout.store import polls
 from tieout.store.ledger import REPAIRED
+from tieout.store.projection import image_of
 from tieout.store.registry import Replica
+from tieout.tables import Table
 
 
 class Repairer:
-    def __init__(self, applier: Applier, replica: Replica, sides: tuple[Side, Side], run: int) -> None:
+    def __init__(self, applier: Applier, replica: Replica, sides: tuple[Side, Side], run: int, table: Table) -> None:
+        """`table` is where the source's rows are to be read, which may be a staged copy."""
+        self._table = table
         self._applier, self._replica, self._run = applier, replica, run
         self._source, self._target = sides
         self.repaired = 0
@@ -37,7 +42,7 @@ class Repairer:
         # Only a row that is still the one compared may take the stamp that was read with it.
         wanted = [(one.candidate.key, one.candidate.source.xmin) for one in present if one.candidate.source]
         self.overtaken += len(present)
-        with closing(postgres.fetch(self._source.db, self._replica.spec, wanted)) as chunks:
+        with closing(postgres.fetch(self._source.db, self._table, wanted, self._source.xmin)) as chunks:
             for chunk in chunks:
                 self.overtaken -= len(chunk)
                 pairs = [(present[change.version], change) for change in chunk]
@@ -69,6 +74,10 @@ class Repairer:
                 ids = self._record(tx.db, list(still.values()))
                 self._applier.write(tx, Batch([change for _, change in still.values()]))
                 self._seal(tx, dict(zip(still, ids, strict=True)))
+                if self._table.settings.kind == "poll":
+                    polls.note_repairs(
+                        tx.db, self._replica.id, {key: one.kind != "extra" for key, (one, _) in still.items()}
+                    )
                 repaired = self._verify(tx, [one for one, _ in still.values()])
 
         self._applier.transact("repair", work)
@@ -79,6 +88,8 @@ class Repairer:
         """How many of the rows now are what the source had."""
         for hold in tx.holds:
             self._fail([hold.message.ordering_key], (hold.error or hold.cause).splitlines()[0])
+        if self._table.settings.sink:  # the target's own fields are now on their way, and the next run checks them
+            return len(written) - len(tx.holds)
         now = self._target.look([one.candidate.key for one in written], tx.db)
         wrong = [one for one, seen in zip(written, now, strict=True) if differ(one.candidate.source, seen)]
         for one in wrong:
@@ -95,10 +106,7 @@ class Repairer:
         """Keep the rows and their ledger entries as they are, and return the records' ids."""
         table, ledger, width = self._replica.spec, self._replica.ledger, len(self._replica.key_types)
         names = [column.name for column in table.target.columns if not column.generated]
-        literals = ", ".join(
-            f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names
-        )
-        before = row_of(self._replica, f"json_object(array[{', '.join(map(literal, names))}], array[{literals}])")
+        before = row_of(self._replica, image_of(names))
         key = ", ".join(f"unnest(${number}::text[])" for number in range(1, width + 1))
         return db.column(
             f"""insert into @.repairs

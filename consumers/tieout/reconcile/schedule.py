@@ -3,15 +3,16 @@
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
+import msgspec
 from cronsim import CronSim
 
 from tieout.config import Reconcile
 from tieout.pg.db import Database
 from tieout.reconcile.table import Request
-from tieout.store import verdicts
+from tieout.store import registry, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-from tieout.tables import duration
+from tieout.tables import Table, duration
 
 
 def next_after(settings: Reconcile, moment: datetime) -> datetime | None:
@@ -23,8 +24,28 @@ def next_after(settings: Reconcile, moment: datetime) -> datetime | None:
     return upcoming and upcoming.astimezone(UTC)
 
 
+def of_table(settings: Reconcile, table: Table) -> Reconcile:
+    """Polling misses deletes, and two writers drift apart, so those tables are compared every hour.
+
+    Where both sides write, a difference may be someone's work, and is not mended unasked.
+    """
+    own, hourly = table.settings.reconcile, table.settings.kind == "poll" or table.settings.owners is not None
+    every = own.every or ("1h" if hourly and settings.schedule == Reconcile().schedule else settings.schedule)
+    repair = settings.repair and not table.settings.owners if own.repair is None else own.repair
+    return msgspec.structs.replace(settings, schedule=every, repair=repair)
+
+
+def is_due_alone(settings: Reconcile, table: Table, last: Verdict | None) -> bool:
+    """For a table with a schedule of its own."""
+    own = of_table(settings, table)
+    if own.schedule in (settings.schedule, "never"):
+        return False
+    return last is None or last.at + timedelta(seconds=last.seconds) + duration(own.schedule) <= datetime.now(UTC)
+
+
 def request_for(settings: Reconcile, target: Database, table: str) -> Request:
     """A full pass is due if waiting for the next run would leave the last one older than `full_every`."""
+    settings = of_table(settings, registry.require(target, table).spec)
     last, now = verdicts.last_complete(target, table), datetime.now(UTC)
     upcoming = next_after(settings, now) or now
     slack = min(timedelta(hours=1), (upcoming - now) / 2)  # runs start a little after their time

@@ -1,6 +1,6 @@
 """The source table and its replica, each described by SQL that gives equal results exactly when the rows are equal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +48,18 @@ class Side:
     order: Sequence[str] = ()  # the key, as its index has it
     window: str = "true"
     same_encoding: bool = True
+    refresh: Callable[[Sequence[Sequence[str]]], None] | None = None  # of a staged copy, whose rows have no history
+
+    @property
+    def xmin(self) -> str:
+        return "'0'" if self.refresh else "xmin::text"
+
+    def only(self, keys: Sequence[Sequence[str]]) -> None:
+        rows = (
+            ", ".join(f"{literal(part)}::{type}" for part, type in zip(key, self.key_types, strict=True))
+            for key in keys
+        )
+        self.window = f"({quote_all(self.key)}) in ({', '.join(f'({row})' for row in rows)})"
 
     def hash_of(self, columns: Sequence[str]) -> str:
         fields = ", ".join(self._hashable(self.values[name]) for name in columns)
@@ -95,7 +107,11 @@ class Side:
         return f"select _row.* from ({wanted}) as _wanted left join lateral ({row}) as _row on true order by _place"
 
     def look(self, keys: Sequence[Sequence[str]], db: Database | None = None, lock: str = "") -> list[Seen | None]:
-        rows = (db or self.db).rows(self.by_keys(f"{self.fingerprint}, xmin::text", lock), *arrays(keys, len(self.key)))
+        if self.refresh:
+            self.refresh(keys)
+        rows = (db or self.db).rows(
+            self.by_keys(f"{self.fingerprint}, {self.xmin}", lock), *arrays(keys, len(self.key))
+        )
         return [None if row[0] is None else Seen(*row) for row in rows]
 
     def glimpse(self, keys: Sequence[Sequence[str]], width: int) -> list[list[tuple[str, str | None]]]:
@@ -108,7 +124,9 @@ class Side:
 
 
 def both(table: Table, source: Database, target: Database, seed: int, since: str | None = None) -> tuple[Side, Side]:
-    origins, copies = ({name: _comparable(table, name)[side] for name in table.mapping} for side in (0, 1))
+    # What the target owns, the other direction compares. The way back to a polled side cannot.
+    compared = [name for name in table.mapping if name not in table.theirs or table.settings.sink]
+    origins, copies = ({name: _comparable(table, name)[side] for name in compared} for side in (0, 1))
     types, printed = [column.base for column in table.key_columns], [f"concat({quote(name)})" for name in table.key]
     wanted = f"({table.settings.where or 'true'}\n)"
     left = Side(source, qualified(table.source), table.key, types, printed, table.target_key, origins, wanted, seed)
@@ -141,6 +159,9 @@ def key_casts(table: Table) -> list[str]:
 def _comparable(table: Table, name: str) -> tuple[Value, Value]:
     """One column of the replica, and what it should hold, brought to one type without losing a difference."""
     target, copy = table.target.column(name), quote(name)
+    if (digits := table.settings.digits.get(table.theirs.get(name, ""))) is not None:
+        left, right = (f"round({side}::text::numeric, {digits})" for side in (quote(table.theirs[name]), copy))
+        return Value(left, "numeric"), Value(right, "numeric")
     if not table.is_plain(name):
         computed = f"({table.mapping[name]}\n)::{target.sized if target.builtin else 'text'}"
         return Value(computed, target.portable), Value(copy, target.portable)

@@ -4,8 +4,12 @@ import secrets
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from decimal import Decimal
 
+import msgspec
 import psycopg
 from msgspec import Struct
 
@@ -21,17 +25,22 @@ from tieout.reconcile.compare import Comparison, Pace, Stopped
 from tieout.reconcile.confirm import Confirmer, Diverged
 from tieout.reconcile.repair import Repairer
 from tieout.reconcile.sides import Side
+from tieout.reconcile.stage import Stage
 from tieout.retry import summary
-from tieout.store import registry, state, verdicts
+from tieout.source import Key
+from tieout.sources import opening
+from tieout.store import polls, registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Difference, Verdict
-from tieout.tables import duration
+from tieout.tables import INTEGERS, NUMBERS, Table, duration, is_mass_delete
 
 _MOST_REPORTED = 10_000
 _SHOWN_CHARACTERS = 100
 _SHOWN_COLUMNS = 20
-_LARGE_SHARE = 0.25
-_SIZEABLE = 50
+_LONGEST_AMOUNT = 2000
+_CUT_SHORT = (
+    "Nothing was repaired, since the last snapshot may have been cut short. If it is whole, add --allow-mass-delete."
+)
 _READING = {"max_parallel_workers_per_gather": "0", "work_mem": "32MB"}
 
 
@@ -42,6 +51,8 @@ class Request(Struct, frozen=True):
     mass_delete: bool = False
     duty: float = 1
     refusal: str | None = None  # why it may not repair after all
+    keys: tuple[Key, ...] = ()  # only these rows
+    exact: bool = False  # whatever the table's tolerance
 
 
 class Reconciler:
@@ -49,8 +60,9 @@ class Reconciler:
         self.config = config
         self.stop = stop
         self._stack = ExitStack()
-        self.source = self._stack.enter_context(source_of(config, _READING))
         self.target = self._stack.enter_context(target_of(config, _READING))
+        self._staging = self._stack.enter_context(target_of(config, _READING))
+        self.source = self._stack.enter_context(source_of(config, _READING)) if config.source else self._staging
         self._work = self._stack.enter_context(target_of(config, _READING))
         self._applier = self._stack.enter_context(Applier(config))
 
@@ -83,6 +95,16 @@ class Reconciler:
                     )
             return verdict
 
+    def mend(self, name: str, keys: Sequence[Key]) -> Verdict:
+        """Repair these rows, or all. That says nothing of the table, so no verdict is stored."""
+        with self._work.locked(f"reconcile {name}"):
+            replica = registry.require(self.target, name)
+            verdict = Verdict(verdicts.next_run(self.target), name, datetime.now(UTC), covered="those in question")
+            if obstacle := self._obstacle(replica):
+                raise TieoutError(obstacle)
+            self._check(replica, verdict, Request(True, True, mass_delete=True, keys=tuple(keys), exact=True))
+            return verdict
+
     def _obstacle(self, replica: Replica) -> str | None:
         for halt in state.halts(self.target):
             if halt.stream == table_stream(replica.name) or halt.needs_heal:
@@ -93,29 +115,46 @@ class Reconciler:
 
     def _window(self, replica: Replica, verdict: Verdict, request: Request) -> str | None:
         """The first day that is covered. A table in doubt, or last found wanting as a whole, is covered whole."""
-        lookback, last = replica.spec.settings.reconcile.lookback, verdicts.latest(self.target).get(replica.name)
+        lookback, last = replica.spec.settings.reconcile.lookback, verdicts.last(self.target, replica.name)
         if not lookback or request.full or replica.doubt or (last and last.complete and not last.is_good):
             return None
-        since = str(self.source.value("select (now() - $1::interval)::date", duration(lookback)))
+        since = str(self.target.value("select (now() - $1::interval)::date", duration(lookback)))
         verdict.complete, verdict.covered = False, f"{lookback_column(replica.spec)} from {since}"
         return since
 
     def _check(self, replica: Replica, verdict: Verdict, request: Request) -> None:
-        table = replica.spec
+        if replica.spec.source.origin == "catalog" and not replica.spec.source.is_view:
+            self._compare(replica, verdict, request, None)
+            return
+        with closing(opening.of(self.config, replica.spec, self.source)) as source, closing(self._staging):
+            poll = polls.read(self.target).get(replica.id)
+            source.cursor = msgspec.json.decode((poll and poll.cursor) or "null")
+            stage = Stage(self._staging, replica.spec, source)
+            stage.fill(request.keys)
+            if poll and poll.spared and not request.mass_delete:
+                request = msgspec.structs.replace(request, refusal=_CUT_SHORT)
+            self._compare(replica, verdict, request, stage)
+
+    def _compare(self, replica: Replica, verdict: Verdict, request: Request, stage: Stage | None) -> None:
+        table, source = (stage.table, stage.db) if stage else (replica.spec, self.source)
         since = self._window(replica, verdict, request)
-        sides = side_sql.both(table, self.source, self.target, secrets.randbits(31), since)
-        rows, _ = catalog.estimate(self.source, table.source)
+        sides = side_sql.both(table, source, self.target, secrets.randbits(31), since)
+        sides[0].refresh = stage.refresh if stage else None
+        for side in sides if request.keys else ():
+            side.only(request.keys)
+        rows, _ = catalog.estimate(source, table.source)
+        tolerance = 0 if request.exact else table.settings.reconcile.tolerance
         comparison = Comparison(
             self._work, sides, table.settings.reconcile, rows, Pace(table.name, request.duty, self.stop)
         )
-        comparison.run()
+        comparison.run(existence=table.compares_rows)
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
         refusal = request.refusal or (_mass_delete(comparison) if request.repair and not request.mass_delete else None)
-        confirmer = Confirmer(self.config, replica, sides, self.stop)
-        repairer = Repairer(self._applier, replica, sides, verdict.run)
+        confirmer = Confirmer(self.config, replica, sides, self.stop, stage)
+        repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
         spared = 0
-        for page in filter(None, confirmer.diverged(comparison)):
+        for page in filter(None, (_beyond(tolerance, table, sides, page) for page in confirmer.diverged(comparison))):
             comparison.confirm([one.candidate for one in page])
             kinds.update(one.kind for one in page)
             verdict.missing, verdict.changed, verdict.extra = kinds["missing"], kinds["changed"], kinds["extra"]
@@ -125,7 +164,7 @@ class Reconciler:
                     one for one in page if request.delete_unknown or one.kind != "extra" or one.version is not None
                 ]
                 spared += len(page) - len(wanted)
-                repairer.repair(wanted)
+                repairer.repair([one for one in wanted if table.settings.makes_rows or one.kind == "changed"])
                 verdict.repaired = repairer.repaired
         verdict.differing_buckets, verdict.buckets = comparison.confirmed_buckets(_MOST_REPORTED)
         verdict.unconfirmed = confirmer.unconfirmed
@@ -158,12 +197,29 @@ class Reconciler:
 
 def _mass_delete(comparison: Comparison) -> str | None:
     extra, rows = comparison.absent_in_source, comparison.target_rows
-    if extra > rows * _LARGE_SHARE and (extra >= _SIZEABLE or (not comparison.source_rows and extra > 1)):
+    if is_mass_delete(extra, rows):
         return (
             f"Nothing was repaired, since that would delete {extra:,} of {rows:,} rows. "
             "Check source.dsn; if they should go, add --allow-mass-delete."
         )
     return None
+
+
+def _beyond(tolerance: float, table: Table, sides: tuple[Side, Side], page: list[Diverged]) -> list[Diverged]:
+    """Leave out the rows that differ only in amounts, each by no more than the tolerance."""
+    if not (tolerance and (changed := [one.candidate.key for one in page if one.kind == "changed"])):
+        return page
+    amounts = [table.target.column(name).base in NUMBERS - INTEGERS for name in sides[0].values]
+
+    def near(amount: bool, left: tuple[str, str | None], right: tuple[str, str | None]) -> bool:
+        if left[0] == right[0] or not (amount and left[1] and right[1]):
+            return left[0] == right[0]
+        one, other = Decimal(left[1]), Decimal(right[1])
+        return one.is_finite() and other.is_finite() and abs(one - other) <= Decimal(str(tolerance))
+
+    glimpses = zip(changed, *(side.glimpse(changed, _LONGEST_AMOUNT) for side in sides), strict=True)
+    close = {key for key, left, right in glimpses if left and right and all(map(near, amounts, left, right))}
+    return [one for one in page if one.candidate.key not in close]
 
 
 def _differences(sides: tuple[Side, Side], page: list[Diverged]) -> list[Difference]:

@@ -18,7 +18,7 @@ from tieout.store import registry, state, verdicts
 from tieout.store.ledger import REPAIRED, Guard
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-from tieout.tables import Settings, Table
+from tieout.tables import Owners, Settings, Table
 
 _PAGE = 500
 
@@ -43,7 +43,7 @@ def undo(config: Config, run: int) -> list[Undone]:
 
 
 def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
-    registry.require(applier.db, name)
+    registry.require_applying(applier.db, name)
     done: list[int] = []
     restored = after = 0
 
@@ -100,4 +100,5 @@ def _verbatim(replica: Replica) -> Replica:
     """The replica as a copy of itself: a recorded row has the replica's columns, not the source's."""
     shape, key = replica.spec.target, replica.spec.target_key
     columns = {column.name: column.name for column in shape.columns if not column.generated}
-    return msgspec.structs.replace(replica, spec=Table(replica.name, Settings(), shape, shape, key, key, columns))
+    settings = Settings(owners=replica.spec.settings.owners and Owners("source"))  # so that it does not go back
+    return msgspec.structs.replace(replica, spec=Table(replica.name, settings, shape, shape, key, key, columns))

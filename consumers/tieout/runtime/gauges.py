@@ -4,15 +4,18 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tieout.admin.status import Status
+from tieout import pair
+from tieout.admin.status import Status, TableStatus
 from tieout.config import Config
 from tieout.reconcile import schedule
 
 Sample = tuple[dict[str, object], float | None]
 _VERDICTS = ("agreed", "repaired", "diverged", "unverified")
+_OF_BOTH = ("problems", "reachable", "clock_skew_seconds", "processes", "unanswered_commands")
 _TASK_STATES = ("RUNNING", "FAILED", "PAUSED", "STOPPED", "MISSING")
 
 
@@ -20,7 +23,7 @@ class StatusCollector(Collector):
     """Serves the status that was last gathered, so that a scrape waits for no service."""
 
     def __init__(self, config: Config, latest: Callable[[], Status | None]) -> None:
-        self._config, self._latest = config, latest
+        self._config, self._back, self._latest = config, pair.back(config), latest
         self._seen: tuple[Status | None, float] = (None, time.monotonic())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -32,9 +35,11 @@ class StatusCollector(Collector):
             "How long scrapes have been served the same status, from which the other gauges come",
             time.monotonic() - self._seen[1],
         )
+        back = _gauges(self._back, now.back) if now and now.back and self._back else {}
         for name, (description, samples) in (_gauges(self._config, now) if now else {}).items():
             family = GaugeMetricFamily(f"tieout_{name}", description)
-            for labels, value in samples:
+            mirrored = back[name][1] if back and name not in _OF_BOTH else []
+            for labels, value in samples + [(labels | {"direction": "back"}, value) for labels, value in mirrored]:
                 if value is not None:
                     family.add_sample(family.name, {key: str(label) for key, label in labels.items()}, float(value))
             yield family
@@ -56,8 +61,12 @@ def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
     def per_verdict(field: str) -> list[Sample]:
         return [({"table": t.name}, getattr(t.last, field)) for t in now.tables if t.last]
 
-    def overdue(last: datetime) -> float:
-        due = schedule.next_after(config.reconcile, last)
+    def per_poll(field: str) -> list[Sample]:
+        return [({"table": poll.table}, getattr(poll, field)) for poll in now.activity.polls]
+
+    def overdue(table: TableStatus) -> float:
+        last = table.last.at if table.last else now.scheduled_at or clock
+        due = schedule.next_after(replace(config.reconcile, schedule=table.schedule), last)
         return max(0, (clock - due).total_seconds()) if due else 0
 
     oldest = min((group.oldest for group in now.held if group.state == "dead"), default=clock)
@@ -101,8 +110,33 @@ def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
         ),
         "verdict_overdue_seconds": (
             "How long ago the next verdict was due",
-            [({"table": t.name}, overdue(t.last.at if t.last else now.scheduled_at or clock)) for t in now.tables],
+            [({"table": t.name}, overdue(t)) for t in now.tables],
         ),
         "differing_buckets": ("Buckets that differed in the last reconciliation", per_verdict("differing_buckets")),
         "repaired_rows": ("Rows that the last reconciliation repaired", per_verdict("repaired")),
+        "diverged_rows": (
+            "Rows that the last reconciliation found different, and left so",
+            [({"table": t.name}, t.last.diverged - t.last.repaired) for t in now.tables if t.last],
+        ),
+        "conflicts": (
+            "Open conflicts: writes by a side that does not own the field",
+            one(sum(tally.count for tally in now.activity.conflicts) if known else None),
+        ),
+        "contended_keys": (
+            "Keys that both sides have lately changed within the replication window",
+            one(now.contended),
+        ),
+        "sink_calls": ("Calls that a sink has yet to take", [({"sink": s.sink}, s.calls) for s in now.activity.sinks]),
+        "sink_age_seconds": ("Age of the oldest of them", [({"sink": s.sink}, s.age) for s in now.activity.sinks]),
+        "poll_age_seconds": ("Age of the last poll that came to its end", per_poll("age")),
+        "poll_overdue_seconds": ("By how much a polled table has been silent for too long", per_poll("overdue")),
+        "poll_spared_rows": ("Rows that a doubtful snapshot lacks, and that stay", per_poll("spared")),
+        "processes": (
+            "Processes that have not ended",
+            [({"state": s}, now.activity.processes.get(s, 0)) for s in ("running", "compensating", "stuck") if known],
+        ),
+        "unanswered_commands": (
+            "Commands whose reply is overdue",
+            one(sum(now.activity.unanswered.values()) if known else None),
+        ),
     }

@@ -1,38 +1,35 @@
-"""Finds the user's `App`."""
+"""The user's `App`, with what tieout adds to it."""
 
-import importlib
-import sys
-import traceback
+import copy
 
 from tieout.app import App
 from tieout.config import Config
-from tieout.errors import ConfigError, TieoutError, nearest
+from tieout.errors import ConfigError, nearest
+from tieout.loading import load_object
+from tieout.process import wiring
+from tieout.sync import sinks
 
 
 def load_app(config: Config) -> App:
-    if config.handlers is None:
-        return App()
-    module_name, _, attribute = config.handlers.partition(":")
-    if config.folder not in sys.path:
-        sys.path.insert(0, config.folder)
-    try:
-        module = importlib.import_module(module_name.removesuffix(".py"))
-    except TieoutError:
-        raise
-    except Exception as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(config.folder)
-        ]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise ConfigError(
-            f"The handlers cannot be imported: {type(error).__name__}{place}: {error}. "
-            f'`handlers = "module:app"` names a module in {config.folder}, or one that is installed.'
-        ) from None
-    app = getattr(module, attribute or "app", None)
+    app = load_object(config, config.handlers, "handlers", "app") if config.handlers else App()
     if not isinstance(app, App):
-        apps = [name for name, value in vars(module).items() if isinstance(value, App)]
-        remedy = nearest(attribute, apps) or " Add: app = tieout.App()"
-        raise ConfigError(f"{module_name} has no tieout.App named {attribute or 'app'!r}.{remedy}")
-    for handler in app.event_handlers.values():
+        raise ConfigError(f"{config.handlers} is no tieout.App. Make it one: app = tieout.App()")
+    for handler in (
+        *app.event_handlers.values(),
+        *app.command_handlers.values(),
+        *(s.handler for s in app.sinks.values()),
+    ):
         handler.decoder()
+    for name, table in config.tables.items():
+        if table.sink and table.sink not in app.sinks and not config.is_back:
+            remedy = nearest(table.sink, app.sinks) or " Declare it with @app.sink."
+            raise ConfigError(f"[tables.{name}] names the sink {table.sink!r}, which the handlers lack.{remedy}")
+    return wired(app, config)
+
+
+def wired(app: App, config: Config) -> App:
+    app = copy.copy(app)
+    app.event_handlers, app.routers, app.observers = dict(app.event_handlers), {}, []
+    wiring.wire(app, config)
+    sinks.wire(app)
     return app

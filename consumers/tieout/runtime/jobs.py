@@ -12,28 +12,35 @@ import psycopg
 from tieout import fence
 from tieout.admin import notify, reconcile
 from tieout.admin.status import Inspector, Status
-from tieout.app import App
+from tieout.app import App, Sink
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import Halt, TieoutError
-from tieout.jobs import audit, inputs, load, prune, watch
+from tieout.jobs import audit, inputs, load, poll, prune, relay, watch
 from tieout.kafka.cluster import Cluster
 from tieout.messages import table_stream
 from tieout.pg.db import Database, source_of, target_of
+from tieout.process import mediator
 from tieout.reconcile import schedule
 from tieout.retry import summary, wait_until
 from tieout.sources import logs
 from tieout.store import registry, state, verdicts
+from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
+from tieout.sync.sinks import Dispatcher
+from tieout.telemetry.traces import Tracer
 
 log = logging.getLogger(__name__)
+
+Job = Callable[[Database, Database], None]  # it takes the source and the target
 
 _RETRY_UNVERIFIED_SECONDS = 60
 _CONFIRM_SECONDS = 150  # two of Connect's default offset flushes
 
 
 class Jobs:
-    def __init__(self, config: Config, app: App, stop: threading.Event) -> None:
+    def __init__(self, config: Config, app: App, tracer: Tracer, stop: threading.Event) -> None:
+        self._tracer = tracer
         self.config = config
         self.app = app
         self.stop = stop
@@ -51,18 +58,33 @@ class Jobs:
 
     def start(self, *, observed: bool) -> None:
         config = self.config
+        self.start_feeding()
         for job, seconds, wanted in (
             (self.load, 1, config.captures and config.target),
             (self.watch, 3, config.kafka and config.target),
             (self.account, 30, config.kafka),
-            (self.reconcile, 1, config.source and config.target),
+            (self.reconcile, 1, config.can_reconcile),
         ):
             if wanted:
-                self._spawn(job.__name__, seconds, functools.partial(self._singleton, job, *self.databases()))
+                self._spawn(job.__name__, seconds, job)
         if observed or config.notify:
-            self._spawn(
-                "status", 3, functools.partial(self._singleton, self.observe, *self.databases(), everywhere=True)
-            )
+            self._spawn("status", 3, self.observe, everywhere=True)
+
+    def start_feeding(self) -> None:
+        """The jobs without which a message would not reach Kafka, a sink, or its timeout."""
+        config, stop = self.config, self.stop
+        if config.relays:
+            relaying = relay.Relay(config, stop)
+            self._spawn("relay", 0.002, lambda source, _: relaying.run(source), everywhere=True)
+        for share in range(poll.WORKERS if config.polled_topics else 0):
+            self._spawn("poll", 0.05, poll.Poller(config, share, stop).run, everywhere=True)
+        for sink in self.app.sinks.values():
+            self._spawn(f"sink {sink.name}", 0.5, functools.partial(self._dispatch, sink))
+        if self.app.processes:
+            self._spawn("timeouts", 0.5, lambda source, target: mediator.fire_timeouts(config, source, target, stop))
+
+    def _dispatch(self, sink: Sink, _: Database, target: Database) -> None:
+        Dispatcher(self.config, sink, self._tracer, self.stop).run(target)
 
     def join(self, seconds: float) -> None:
         """Jobs work in transactions, so one that is still busy after this can be left to die with the process."""
@@ -76,12 +98,14 @@ class Jobs:
         first = source_of(config) if config.source else target_of(config)
         return first, target_of(config) if config.source and config.target else first
 
-    def _spawn(self, name: str, seconds: float, once: Callable[[], None]) -> None:
+    def _spawn(self, name: str, seconds: float, job: Job, *, everywhere: bool = False) -> None:
+        source, target = self.databases()
+
         def loop() -> None:
             complaint, failures = None, 0
             while not self.stop.is_set():
                 try:
-                    once()
+                    self._singleton(name, job, source, target, everywhere=everywhere)
                     complaint, failures = None, 0
                 except Exception as error:
                     failures += 1
@@ -89,18 +113,18 @@ class Jobs:
                         expected = isinstance(error, TieoutError | psycopg.Error)
                         log.warning("The %s job will try again: %s", name, complaint, exc_info=not expected)
                 self.stop.wait(max(seconds, min(failures, 10)))
+            source.close()
+            target.close()
 
         self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
         self._threads[-1].start()
 
-    def _singleton(
-        self, job: Callable[[Database, Database], None], source: Database, target: Database, *, everywhere: bool = False
-    ) -> None:
+    def _singleton(self, name: str, job: Job, source: Database, target: Database, *, everywhere: bool) -> None:
         try:
             if everywhere:
                 job(source, target)
             else:
-                with target.locked(job.__name__, wait=False) as ours:
+                with target.locked(name, wait=False) as ours:
                     if ours:
                         job(source, target)
         except Halt as halt:
@@ -135,6 +159,8 @@ class Jobs:
                 with contextlib.suppress(fence.NotPassed):  # status has more to say about that
                     fence.wait(config, target, number, self.stop, expect_consumer=True)
                     self.audit(source, target, seen)
+            elif config.relays:
+                logs.account(source, config, relay.passed(source, config))
             elif self._slot_confirms(source):
                 logs.account(source, config, seen.xmin)
         prune.prune(config, source if config.captures else None, target if config.target else None, self.stop)
@@ -163,25 +189,38 @@ class Jobs:
         upcoming = schedule.next_after(config.reconcile, state.read(target).scheduled_at)
         now = target.value("select now()")
         if upcoming and upcoming <= now and not load.pending(target):
-            self._reconcile([])
+            replicas = self._comparable(target)
+            names = [
+                r.name
+                for r in replicas
+                if schedule.of_table(config.reconcile, r.spec).schedule == config.reconcile.schedule
+            ]
+            if not config.tables and not config.kafka:
+                self.reconcile_all()  # which looks for new tables too
+            elif names:
+                self._reconcile(names)
             if config.captures:
                 reconcile.audit_outbox(config, source, target, None, self.stop)
             target.run("update @.pipeline set scheduled_at = $1", now)
         else:
-            self.settle_doubts(target, _RETRY_UNVERIFIED_SECONDS)
+            self.settle_doubts(target, _RETRY_UNVERIFIED_SECONDS, scheduled=True)
 
-    def settle_doubts(self, target: Database, retry_after: float) -> None:
-        """Reconcile the tables that are in doubt, or that the last try could not check."""
+    def _comparable(self, target: Database) -> list[Replica]:
+        return [replica for replica in registry.read(target).values() if replica.spec.has_source and not replica.cut_at]
+
+    def settle_doubts(self, target: Database, retry_after: float, *, scheduled: bool = False) -> None:
+        """Reconcile the tables that are in doubt, that the last try could not check, or whose own time has come."""
         halts = state.halts(target)
         if any(halt.stream == state.PIPELINE for halt in halts):
             return
         halted, latest, names = {halt.stream for halt in halts}, verdicts.latest(target), []
-        for name, replica in registry.read(target).items():
-            checkable = (replica.loaded or not self.config.kafka) and table_stream(name) not in halted
-            if checkable and schedule.wants_another_look(
-                replica, latest.get(name), retry_after, self.config.reconcile.repair
-            ):
-                names.append(name)
+        for replica in self._comparable(target):
+            settings, last = self.config.reconcile, latest.get(replica.name)
+            checkable = (replica.loaded or not self.config.kafka) and table_stream(replica.name) not in halted
+            due = scheduled and schedule.is_due_alone(settings, replica.spec, last)
+            repairs = schedule.of_table(settings, replica.spec).repair
+            if checkable and (due or schedule.wants_another_look(replica, last, retry_after, repairs)):
+                names.append(replica.name)
         if names:
             self._reconcile(names)
 

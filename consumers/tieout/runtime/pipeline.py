@@ -8,44 +8,50 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tieout import fence
+from tieout import fence, pair
 from tieout.admin import notify, reconcile, replicas, status
 from tieout.admin.status import Problem
 from tieout.config import Config
-from tieout.errors import ConfigError, Halt, nearest
+from tieout.errors import ConfigError, Halt, counted, nearest
 from tieout.jobs import inputs, load
 from tieout.jobs.consume import Consumer
 from tieout.kafka.cluster import Cluster
 from tieout.messages import aggregate_stream, table_stream
 from tieout.pg.arrays import array
-from tieout.pg.db import Database
+from tieout.pg.db import Database, target_of
 from tieout.retry import is_outage, wait_until, waiting_out_outages
 from tieout.runtime import server
 from tieout.runtime.handlers import load_app
 from tieout.runtime.jobs import Jobs
 from tieout.sources import logs
-from tieout.store import registry, state
+from tieout.store import queue, registry, state
 from tieout.tables import duration
 from tieout.telemetry import metrics, traces
+from tieout.telemetry.traces import Tracer
 
 log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, config: Config, stop: threading.Event) -> None:
+    def __init__(self, config: Config, stop: threading.Event, tracer: Tracer | None = None) -> None:
         self.config = config
         self.stop = stop
         self.app = load_app(config)
-        self.tracer = traces.tracer(config.name)
-        self.jobs = Jobs(config, self.app, stop)
+        self.tracer = tracer or traces.tracer(config.name)
+        self.jobs = Jobs(config, self.app, self.tracer, stop)
         self.consumer = Consumer(config, self.app, self.tracer, stop) if config.kafka and config.target else None
+        self.back = Pipeline(back, stop, self.tracer) if (back := pair.back(config)) else None
+        self._both = [self, self.back] if self.back else [self]
         if config.notify:
             notify.channels(config)
 
     def run(self, listen: tuple[str, int] | None = None) -> None:
         """Until stopped. A halt does not end it, so that an orchestrator does not restart it over and over."""
-        with self._running(listen):
+        with self._running(listen), contextlib.ExitStack() as stack:
             self.jobs.start(observed=listen is not None)
+            if self.back:
+                self.back.jobs.start(observed=False)
+                stack.enter_context(self.back._consuming(exit_on_halt=False))
             if self.consumer:
                 self.consumer.run(exit_on_halt=False)
             else:
@@ -57,32 +63,45 @@ class Pipeline:
         if self.config.target is None:
             raise ConfigError("With no [target] there is nothing to catch up with. Leave out --until-idle.")
         with self._running(listen, needs_source=True):
-            source, target = self.jobs.databases()
-            with source, target:
-                try:
-                    with self._consuming():
-                        self._patiently(lambda: self._catch_up(source, target), source, target)
-                except Halt as halt:
-                    state.record(target, halt)
-                now = status.gather(self.config)
-                if self.config.notify:
+            with contextlib.suppress(Halt), self._all_consuming():  # a halt is on record, and status tells of it
+                for pipeline in (*self._both, *self._both)[: 3 if self.back else 1]:  # a write may cause one back
+                    pipeline._catch_up_patiently()
+                self._await_sinks()
+            self.jobs.join(5)
+            now = status.gather(self.config)
+            if self.config.notify:
+                with target_of(self.config) as target:
                     notify.tell_once(self.config, target, now)
-                return [problem for problem in now.problems if problem.key not in ("connect", "connector")]
+            for sink in now.activity.sinks:
+                now.add(
+                    "sink", f"The sink {sink.sink} has {counted(sink.calls, 'call')} left. {sink.error or ''}".strip()
+                )
+            return [problem for problem in now.problems if problem.key.split()[0] not in ("connect", "connector")]
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
         """Run a consumer for the block, unless another process does."""
         _, target = self.jobs.databases()
         with target:
-            return contextlib.nullcontext() if self.consumer is None or fence.consumers(target) else self._consuming()
+            return (
+                contextlib.nullcontext() if self.consumer is None or fence.consumers(target) else self._all_consuming()
+            )
 
     @contextlib.contextmanager
-    def _consuming(self) -> Iterator[None]:
+    def _all_consuming(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for pipeline in self._both:
+                stack.enter_context(pipeline._consuming(exit_on_halt=True))
+                pipeline.jobs.start_feeding()
+            yield
+
+    @contextlib.contextmanager
+    def _consuming(self, *, exit_on_halt: bool) -> Iterator[None]:
         """Consume in the background while the block runs. If the consumer fails, that is the error raised."""
         if self.consumer is None:
             yield
             return
         with ThreadPoolExecutor(1, "consumer") as pool:
-            consuming = pool.submit(self.consumer.run, exit_on_halt=True)
+            consuming = pool.submit(self.consumer.run, exit_on_halt=exit_on_halt)
             consuming.add_done_callback(lambda _: self.stop.set())
             try:
                 wait_until(lambda: self.stop.is_set() or (self.consumer and self.consumer.announced), 30, 0.01)
@@ -91,6 +110,21 @@ class Pipeline:
                 self.stop.set()
                 consuming.result()
 
+    def _catch_up_patiently(self) -> None:
+        source, target = self.jobs.databases()
+        with source, target:
+            try:
+                self._patiently(lambda: self._catch_up(source, target), source, target)
+            except Halt as halt:
+                state.record(target, halt)
+                raise
+
+    def _await_sinks(self) -> None:
+        if self.app.sinks:
+            with target_of(self.config) as target:
+                while queue.is_flowing(target, list(self.app.sinks)) and not self.stop.wait(0.05):
+                    pass
+
     @contextlib.contextmanager
     def _running(self, listen: tuple[str, int] | None, *, needs_source: bool = False) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -98,21 +132,26 @@ class Pipeline:
             stack.callback(self.stop.set)
             if listen:
                 stack.enter_context(server.serving(listen, self.config, self.consumer, self.jobs))
-            source, target = self.jobs.databases()
-            with source, target:
-                # A wrong address is reported at once. Once we have been through, an outage is waited out.
-                for db in (source, target) if needs_source or not self.config.kafka else (target,):
-                    db.run("select")
-                if self.config.kafka:
-                    Cluster(self.config).brokers()
-                if self.config.target:
-                    self._patiently(lambda: self._prepare(source, target), source, target)
+            for pipeline in self._both:
+                with pair.from_behind(pipeline.config):
+                    pipeline._begin(needs_source=needs_source)
             # Batches are many small objects without cycles, which the collector would walk again and again. And a
             # writer that wakes from the database must not wait the default 5 ms for the decoder to yield.
             gc.freeze()
             gc.set_threshold(200_000, 20, 20)
             sys.setswitchinterval(0.0005)
             yield
+
+    def _begin(self, *, needs_source: bool) -> None:
+        source, target = self.jobs.databases()
+        with source, target:
+            # A wrong address is reported at once. Once we have been through, an outage is waited out.
+            for db in (source, target) if needs_source or not self.config.kafka else (target,):
+                db.run("select")
+            if self.config.kafka:
+                Cluster(self.config).brokers()
+            if self.config.target:
+                self._patiently(lambda: self._prepare(source, target), source, target)
 
     def _patiently(self, work: Callable[[], None], *databases: Database) -> None:
         def rest(seconds: float) -> None:
@@ -131,6 +170,11 @@ class Pipeline:
             inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
             state.migrate(target)
         state.read(target)
+        if (self.app.command_handlers or self.app.processes) and not target.beside(config.capture_schema).exists():
+            raise ConfigError(
+                "A reply or a next step commits with the handler's writes, so commands and processes need the outbox "
+                "there. Give [source] and [target] the same database, and run: tieout setup"
+            )
         replicas.adopt_declarations(config, target)
         inputs.follow_new(config, Cluster(config), target)
         tables = registry.read(target)
@@ -162,12 +206,16 @@ class Pipeline:
             seen, number = logs.snapshot(source), fence.request(source)
         if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
             self.stop.wait(duration(config.reconcile.settle).total_seconds())
-        ends = fence.foreign_ends(config, config.foreign_topics)
+        for replica in registry.read(target).values():
+            if replica.spec.settings.kind == "poll" and not replica.cut_at:
+                with contextlib.suppress(fence.NotPassed):  # status says why
+                    fence.await_polls(target, [replica], self.stop)
+        ends = fence.foreign_ends(config, config.unmarked_topics)
         fence.wait(config, target, number, self.stop, subscriptions=True, ends=ends, expect_consumer=True)
         self.consumer.release_all()
         if seen:
             with target.locked("account"):
                 self.jobs.audit(source, target, seen)
-        if config.source:
+        if config.can_reconcile:
             self.jobs.watch(source, target)
             self.jobs.settle_doubts(target, 0)

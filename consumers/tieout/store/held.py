@@ -169,17 +169,22 @@ def groups(db: Database, condition: str = "true", *parameters: Any) -> list[Grou
     )
 
 
+def newest(db: Database, stream: str, keys: Sequence[Sequence[str]]) -> dict[str, tuple[str, int]]:
+    """By `line_key`, the state and version of each key's last change that is held or that a person has discarded."""
+    found = db.rows(
+        """select distinct on (key) key, state, to_json(version) from (
+               select stream, key, state, version from @.held where key = any ($2::text[])
+               union all
+               select stream, key, 'discarded', version from @.held_trail where key = any ($2::text[])
+                 and action = 'discard'
+           ) as known where stream = $1 and version is not null order by key, version desc""",
+        stream,
+        array([line_key(key_text(key)) for key in keys]),
+    )
+    return {key: (state, version) for key, state, version in found}
+
+
 def covered(db: Database, stream: str, keys: Sequence[Sequence[str]]) -> list[int]:
     """For each key, the highest version that is held or that a person has discarded, or -1."""
-    names = [line_key(key_text(key)) for key in keys]
-    found = db.rows(
-        """select key, to_json(max(version)) from (
-               select stream, key, version from @.held where key = any ($2::text[])
-               union all
-               select stream, key, version from @.held_trail where key = any ($2::text[]) and action = 'discard'
-           ) as known where stream = $1 and version is not null group by key""",
-        stream,
-        array(names),
-    )
-    highest = dict(found)
-    return [highest.get(name, -1) for name in names]
+    found = newest(db, stream, keys)
+    return [found.get(line_key(key_text(key)), ("", -1))[1] for key in keys]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -53,9 +54,8 @@ class Projection:
     def write(self, db: Database, rows: Rows, *, rewrite: bool = False) -> None:
         """With `rewrite`, rows leave the table before any returns, which lets them swap unique values."""
         with self._as_replica(db):
-            if rows.gone:
-                keys = self._key_select([f"_{number}" for number in range(len(self.table.key))])
-                db.run(self._delete(f"select {keys} from ({_literals(len(self.table.key))}) as literals"), *rows.gone)
+            if rows.gone and self.table.settings.makes_rows:
+                db.run(self._delete(self._keys()), *rows.gone)
             for columns, parameters in rows.live.items():
                 statements = self._for(columns)
                 first = statements.rewrite if rewrite else statements.renumber
@@ -73,18 +73,26 @@ class Projection:
         """Remove every row, and every ledger entry, older than `version`."""
         keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
         with self._as_replica(db):
-            db.run(
-                self._delete(f"select {keys} from {self._ledger.name} where version < $1 and image is not null"),
-                version,
-            )
+            if self.table.settings.makes_rows:
+                older = f"select {keys} from {self._ledger.name} where version < $1 and image is not null"
+                db.run(self._delete(older), version)
         db.run(f"delete from {self._ledger.name} where version < $1", version)
 
     def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
         """For each key, whether the replica has no such row."""
-        wanted = self._key_select([f"_{number}" for number in range(len(self.table.key))])
-        absent = f"not exists (select from {self._target} t where {self._same_key})"
-        statement = f"select {absent} from (select {wanted} from ({_literals(len(self.table.key))}) as literals) as s"
-        return db.column(statement, *self._ledger.key_arrays(keys))
+        return [found is None for found in self.look(db, keys, "true")]
+
+    def look(self, db: Database, keys: Sequence[Sequence[str]], expression: str, lock: str = "") -> list[Any]:
+        """For each key, an expression over its row `t` in the replica, or None."""
+        row = f"select {expression} from (select * from {self._target} t where {self._same_key} limit 1 {lock}) t"
+        return db.column(f"select ({row}) from ({self._keys()}) as s", *self._ledger.key_arrays(keys))
+
+    def images(self, db: Database, keys: Sequence[Sequence[str]], names: Sequence[str]) -> list[Any]:
+        return self.look(db, keys, image_of(names))
+
+    def _keys(self) -> str:
+        width = len(self.table.key)
+        return f"select {self._key_select([f'_{n}' for n in range(width)])} from ({_literals(width)}) as literals"
 
     def check(self, db: Database) -> None:
         """Have PostgreSQL check every statement, on no rows."""
@@ -96,7 +104,11 @@ class Projection:
         """Children arrive before their parents, so foreign keys are off, as for PostgreSQL's own subscribers."""
         if self.table.target.has_foreign_keys:
             db.run("set local session_replication_role = replica")
-        yield  # after an error, the caller's rollback puts the setting back
+        if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
+            db.run("select set_config('tieout.origin', $1, true)", db.schema)
+        yield  # after an error, the caller's rollback puts the settings back
+        if self.table.settings.owners:
+            db.run("set local tieout.origin = ''")
         if self.table.target.has_foreign_keys:
             db.run("set local session_replication_role = default")
 
@@ -129,6 +141,9 @@ class Projection:
         images = f"({_literals(len(inputs))}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
         wanted = f"({table.settings.where or 'true'}\n)"
 
+        theirs = table.theirs
+        if not table.settings.makes_rows:
+            columns = tuple(name for name in columns if name not in theirs)
         converted, checked = [], []
         for number, name in enumerate(columns):
             origin, column, value = table.mapping[name], table.target.column(name), f"v{number}"
@@ -150,14 +165,19 @@ class Projection:
 
         fixed = [name for name in written if table.target.column(name).always_identity]
         keys = () if self._ledger.loose else table.target_key
-        assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in written if name not in (*fixed, *keys))
+        updated = [name for name in written if name not in (*fixed, *keys, *theirs)]
+        assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in updated)
+        # Where the replica has writers and triggers of its own, a row that would stay the same is left alone.
+        differs = f"and row({quote_all(updated, 't.')})::text <> row({quote_all(updated, 's.')})::text"
+        insert = f"insert ({quote_all(written)}) overriding system value values ({quote_all(written, 's.')})"
         merge = f"""merge into {self._target} t using ({rows}) s on {self._same_key}
-                    when matched then {f"update set {assignments}" if assignments else "do nothing"}
-                    when not matched then
-                        insert ({quote_all(written)}) overriding system value values ({quote_all(written, "s.")})"""
+                    when matched {differs if table.settings.owners else ""}
+                        then {f"update set {assignments}" if assignments else "do nothing"}
+                    when not matched then {insert if table.settings.makes_rows else "do nothing"}"""
+        written, inserted = [name for name in written if name not in theirs], written
         # An identity that is GENERATED ALWAYS can be inserted, but not updated.
         renumbered = " or ".join(
-            f"t.{quote(name)} <> s.{quote(name)}" for name in fixed if name not in table.target_key
+            f"t.{quote(name)} <> s.{quote(name)}" for name in fixed if name not in (*table.target_key, *theirs)
         )
         unwanted = (
             f"select {self._key_select([text[name] for name in table.key])} from {images} where {wanted} is not true"
@@ -167,7 +187,7 @@ class Projection:
             self._rewrite(rows, written, renumbered) if renumbered else None,
             self._rewrite(rows, written, "true"),
             merge,
-            f"insert into {self._target} ({quote_all(written)}) overriding system value {rows}",
+            f"insert into {self._target} ({quote_all(inserted)}) overriding system value {rows}",
         )
 
     def _rewrite(self, rows: str, written: list[str], condition: str) -> str:
@@ -175,11 +195,17 @@ class Projection:
         kept = [
             column.name for column in self.table.target.columns if column.name not in written and not column.generated
         ]
-        returned = ", ".join(["s.*", *(f"t.{quote(name)}" for name in kept)])
+        returned = ", ".join([quote_all(written, "s."), *(f"t.{quote(name)}" for name in kept)])
         return f"""with removed as (delete from {self._target} t using ({rows}) s
                                     where {self._same_key} and ({condition}) returning {returned})
                    insert into {self._target} ({quote_all([*written, *kept])}) overriding system value
                    select * from removed where (select count(*) from removed) > 0"""
+
+
+def image_of(names: Sequence[str]) -> str:
+    """These columns of a row `t`, as a JSON object of text literals."""
+    texts = ", ".join(f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names)
+    return f"json_object(array[{', '.join(map(literal, names))}], array[{texts}])"
 
 
 def live(table: Table) -> str:

@@ -11,6 +11,7 @@ from tieout.errors import ConfigError, nearest
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
+from tieout.store import polls
 from tieout.store.ledger import Ledger
 from tieout.store.projection import Projection
 from tieout.tables import INTEGERS, Shape, Table
@@ -35,6 +36,7 @@ class Replica(msgspec.Struct, dict=True):
     doubted_at: datetime | None
     unknown: list[str]
     removed: bool
+    cut_at: datetime | None
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -50,6 +52,10 @@ def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
     return {replica.name: replica for replica in msgspec.convert(rows, list[Replica])}
 
 
+def by_id(db: Database, table_id: int) -> Replica:
+    return msgspec.convert(db.value("select to_json(t) from @.tables t where id = $1", table_id), Replica)
+
+
 def marked_topics(db: Database, config: Config) -> list[str]:
     """The topics that our own connectors write, and that our fences therefore reach."""
     logged = db.column(
@@ -59,7 +65,7 @@ def marked_topics(db: Database, config: Config) -> list[str]:
 
 
 def input_topics(db: Database, config: Config) -> list[str]:
-    return [*marked_topics(db, config), *config.subscribed_topics, *config.foreign_topics]
+    return [*marked_topics(db, config), *config.polled_topics, *config.subscribed_topics, *config.foreign_topics]
 
 
 def require(db: Database, name: str) -> Replica:
@@ -68,6 +74,12 @@ def require(db: Database, name: str) -> Replica:
         remedy = nearest(name, replicas) or " Add it to tieout.toml, and run: tieout setup"
         raise ConfigError(f"The table {name!r} is not set up.{remedy}")
     return replicas[name]
+
+
+def require_applying(db: Database, name: str) -> Replica:
+    if (replica := require(db, name)).cut_at:
+        raise ConfigError(f"{name} has been cut over, so the source no longer says what it should hold. Leave it out.")
+    return replica
 
 
 def lock(db: Database, names: Iterable[str], exclusive: Iterable[str]) -> None:
@@ -132,13 +144,15 @@ def remove(db: Database, replica: Replica) -> None:
     lock(db, [replica.name], [replica.name])
     db.run("update @.tables set removed = true, revision = revision + 1 where id = $1", replica.id)
     replica.ledger.drop(db)
+    polls.forget(db, replica.id)
 
 
 def doubt(db: Database, name: str, reason: str) -> None:
     """Make a table unverified until a full reconciliation that starts after this. With no source, none ever could."""
     db.run(
         """update @.tables set doubt = $2, doubted_at = clock_timestamp()
-           where name = $1 and spec #>> '{source,origin}' = 'catalog'""",
+           where name = $1 and spec #>> '{source,origin}' in ('catalog', 'source') and cut_at is null
+             and (spec #>> '{settings,sink}' is null or spec #>> '{settings,capture}' <> 'trigger')""",
         name,
         reason,
     )
@@ -147,7 +161,8 @@ def doubt(db: Database, name: str, reason: str) -> None:
 def restart(db: Database, name: str, version: int, reason: str) -> None:
     """Begin a new epoch, in the caller's transaction: versions so far cannot be compared with those to come."""
     lock(db, [name], [name])
-    require(db, name).ledger.restart(db, version)
+    (replica := require(db, name)).ledger.restart(db, version)
+    polls.forget(db, replica.id)
     db.run(
         "update @.tables set born = $2::bigint, floor = $2::bigint, revision = revision + 1 where name = $1",
         name,

@@ -9,7 +9,7 @@ from tieout.errors import ConfigError, Gap, Halt, StandingHalt, redact
 from tieout.pg import scripts
 from tieout.pg.db import Database
 
-FORMAT = 1
+FORMAT = 2
 PIPELINE = "pipeline"  # the stream name of a halt that stops everything
 
 
@@ -40,13 +40,16 @@ def migrate(db: Database) -> None:
         path = db.value("show search_path")
         for step in range(found + 1, FORMAT + 1):
             db.conn.execute(scripts.render(__package__, f"schema_{step}.sql", schema=db.schema).encode())
+            db.run("update @.pipeline set format = $1", step)
         db.run("select set_config('search_path', $1, true)", path)
 
 
 def read(db: Database) -> State:
     if not db.exists():
         raise ConfigError("This pipeline is not set up in the target. Run: tieout setup")
-    scripts.check_version("target", db.value("select format from @.pipeline"), FORMAT)
+    scripts.check_version("target", found := db.value("select format from @.pipeline"), FORMAT)
+    if found < FORMAT:
+        raise ConfigError("Our tables in the target are from an older tieout. Upgrade them with: tieout setup")
     return db.structs(State, "select * from @.pipeline")[0]
 
 

@@ -92,6 +92,11 @@ def latest(db: Database) -> dict[str, Verdict]:
     return {verdict.table: verdict for verdict in found}
 
 
+def last(db: Database, table: str) -> Verdict | None:
+    brief = db.value("select brief from @.verdicts where table_name = $1 order by run desc limit 1", table)
+    return msgspec.convert(brief, Verdict) if brief else None
+
+
 def last_complete(db: Database, table: str) -> datetime | None:
     at: datetime | None = db.value(
         "select max(at) from @.verdicts where table_name = $1 and complete and verdict <> 'unverified'", table

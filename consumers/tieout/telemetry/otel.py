@@ -57,6 +57,17 @@ class OtelTracer(Tracer):
         content = [message for message in messages if getattr(message, "kind", "") != "marker"]
         return _BatchTrace(self, content) if content else UNTRACED
 
+    def calling(self, sink: str, key: str, traceparent: str | None) -> contextlib.AbstractContextManager[object]:
+        attributes = {"tieout.stream": f"sink {sink}", "messaging.kafka.message.key": key}
+        return self.tracer.start_as_current_span(
+            f"call {sink}",
+            _parent(traceparent),
+            SpanKind.CLIENT,
+            attributes,
+            record_exception=False,
+            set_status_on_exception=False,
+        )
+
     def close(self) -> None:
         """Send what is left, but do not wait for a dead collector."""
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)

@@ -36,6 +36,9 @@ class Tracer:
     def batch(self, messages: Sequence[Message]) -> Trace:
         return UNTRACED
 
+    def calling(self, sink: str, key: str, traceparent: str | None) -> AbstractContextManager[object]:
+        return _NO_SPAN
+
     def close(self) -> None: ...
 
 

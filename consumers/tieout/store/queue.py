@@ -1,0 +1,95 @@
+"""The calls that sinks have yet to take. One that fails for good moves to the held messages, and keeps its place."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from uuid import UUID
+
+from msgspec import Struct
+
+from tieout.errors import redact
+from tieout.pg.arrays import array, arrays
+from tieout.pg.db import Database
+from tieout.store.state import storable
+
+_PAGE = 500
+_PAGE_BYTES = 8_000_000
+
+
+class Queued(Struct):
+    id: int
+    sink: str
+    key: str
+    call_id: UUID
+    payload: str
+    traceparent: str | None
+    queued_at: datetime
+    attempts: int
+    failures: int
+
+
+class Backlog(Struct):
+    sink: str
+    calls: int
+    age: float  # of the oldest
+    error: str | None
+
+
+def add(db: Database, sink: str, calls: Sequence[tuple[str, str]]) -> None:
+    """Each is a key and a JSON payload."""
+    insert = "insert into @.queue (sink, key, payload) select $1, unnest($2::text[]), unnest($3::text[])"
+    db.run(insert, sink, *arrays(calls, 2))
+
+
+def restore(
+    db: Database, place: int, sink: str, key: str, call_id: UUID, payload: str, traceparent: str | None
+) -> None:
+    insert = "insert into @.queue (id, sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5, $6)"
+    db.run(f"{insert} on conflict do nothing", place, sink, key, call_id, payload, traceparent)
+
+
+def due(db: Database, sink: str, busy: Sequence[str]) -> list[Queued]:
+    """The oldest calls, of keys that are not busy, not resting after a failure and not behind a dead letter."""
+    return db.structs(
+        Queued,
+        f"""select * from (
+                select *, sum(octet_length(payload)) over (order by id) - octet_length(payload) as earlier from (
+                    select * from @.queue where sink = $1 and key <> all ($2::text[])
+                      and key not in (select key from @.queue where sink = $1 and due_at > now())
+                      and not exists (select from @.held where key = queue.key and stream = 'sink ' || $1)
+                    order by id limit {_PAGE}) as page) as sized
+            where earlier < {_PAGE_BYTES} order by id""",
+        sink,
+        array(busy),
+    )
+
+
+def remove(db: Database, ids: Sequence[int]) -> None:
+    db.run("delete from @.queue where id = any ($1::bigint[])", array(ids))
+
+
+def put_off(db: Database, call: Queued, seconds: float, error: str) -> None:
+    db.run(
+        """update @.queue set attempts = $2, failures = $3, due_at = now() + make_interval(secs => $4), error = $5
+           where id = $1""",
+        *(call.id, call.attempts, call.failures, seconds, storable(redact(error))),
+    )
+
+
+def backlogs(db: Database) -> list[Backlog]:
+    return db.structs(
+        Backlog,
+        """select sink, count(*) as calls, date_part('epoch', now() - min(queued_at)) as age, max(error) as error
+           from @.queue group by sink order by sink""",
+    )
+
+
+def is_flowing(db: Database, sinks: Sequence[str]) -> bool:
+    """Whether any call has yet to be tried, and has nothing in its way."""
+    return bool(
+        db.value(
+            """select true from @.queue q where sink = any ($1::text[])
+                 and not exists (select from @.queue where (sink, key) = (q.sink, q.key) and due_at is not null)
+                 and not exists (select from @.held where key = q.key and stream = 'sink ' || q.sink) limit 1""",
+            array(sinks),
+        )
+    )

@@ -1,0 +1,1 @@
+"""Sinks, for a side that is an API."""
