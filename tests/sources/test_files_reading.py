@@ -47,7 +47,8 @@ def workbook(**sheets):
         "\ufeffsep=;\r\nDoc No.;Name;Day;Amount\r\n1;Итого, ООО;01.02.2024;1\u00a0234,5\r\n2;;31.01.24;-1.000\r\n",
         '"Big" report, May\n\n\tAMOUNT\tday\tx\tDocNo\tname\t\n\t$1,234.50\t2/1/2024\t\t1\t Итого, ООО \t\n\n'
         "\t(1,000)\t1/31/2024 12:00 AM\t\t2.0\t\t\n\t234.50\t\t\t\t\t\nPrinted by accounts\n",
-        "doc_no|name|day|amount\n|||(EUR)\n1|Итого, ООО|1 февраля 2024 г.|1'234.5\nSubtotal|||1234.5\ndoc_no|name|day|amount\n"
+        "doc_no|name|day|amount\n|||(EUR)\n1|Итого, ООО|1 февраля 2024 г.|1'234.5\n"
+        "Subtotal|||1234.5\ndoc_no|name|day|amount\n"
         "2||Jan 31st, 2024|1000-\n|Всего:||234.5\n(2 rows)\n",
         'doc_no, name, day, amount\n1, "Итого, ООО", 01/02/2024, 1.2345E3\n2, "", 31/01/2024, −1000.00\n',
     ],
@@ -85,6 +86,7 @@ def test_an_encoding_is_declared_and_never_guessed(tmp_path):
         ("1,a,,5\n2,b", "row 3 has 2 cells, and the header has 4"),
         ("1,a,,5\nAcme L", "row 3 has 1 cell,"),
         ("1,a,45322,5\n", "count of days"),
+        ("1,a,,5\n2,a,,5\n\n1.0,b,,5\n", "rows 2 and 5, column doc_no: the key 1 is there twice"),
         ("1,a,,1,50\n", "row 2 has 5 cells"),
         ('1,a,,5\n2,"b', "row 3: unexpected end of data"),
         ("1," + "x" * 4_000_000, "line of over"),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from tieout.errors import counted, nearest
 from tieout.sources.files import spellings
@@ -20,6 +21,13 @@ _DELETED = (
     | dict.fromkeys(["", "i", "u", "c", "insert", "update", "upsert"], False)
 )
 Columns = dict[str, Literals]
+
+
+class Chunk(NamedTuple):
+    live: Columns
+    numbers: Sequence[int]  # of the live rows
+    gone: Columns  # the keys of deleted rows
+    deleted: list[bool]  # for each row, if any is
 
 
 def column_name(heading: object) -> str:
@@ -176,8 +184,8 @@ class Export:
         again = Export(self.grid.path, self.settings, self.key, self.types)
         return (columns[at] for _, columns in again.cells())
 
-    def chunks(self, *, flagged: bool) -> Iterator[tuple[Columns, Columns, list[bool]]]:
-        """The live rows' literals, the deleted rows' keys, and which rows are deleted, if any are."""
+    def chunks(self, *, flagged: bool) -> Iterator[Chunk]:
+        """`flagged` if the file must have the column that flags deletes."""
         readers = {
             name: (at := self.position(name), column(type, self.settings, partial(self._column, at)))
             for name, type in self.types.items()
@@ -189,9 +197,10 @@ class Export:
             if any(deleted):
                 keys = {name: readers[name] for name in self.key}
                 live = [not gone for gone in deleted]
-                yield self._read(readers, numbers, columns, live), self._read(keys, numbers, columns, deleted), deleted
+                gone = self._read(keys, numbers, columns, deleted)
+                yield Chunk(self._read(readers, numbers, columns, live), list(compress(numbers, live)), gone, deleted)
             else:
-                yield self._read(readers, numbers, columns, None), {}, []
+                yield Chunk(self._read(readers, numbers, columns, None), numbers, {}, [])
 
     def _deleted(self, numbers: Sequence[int], cells: Sequence[Cell]) -> list[bool]:
         flags = [_DELETED.get(str(cell).strip().lower()) for cell in cells]

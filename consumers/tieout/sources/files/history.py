@@ -58,7 +58,7 @@ class History(Struct):
     floor: int = 0  # an older file that had arrived by then is superseded, and no news
     snapshot_end: End | None = None
     increment_end: End | None = None
-    rows: int = 0  # in the last snapshot that was known to be complete
+    rows: int = 0  # in the last snapshot that was complete, or reached the end of a complete one
     complete: bool = False  # whether the latest snapshot is
 
     @property
@@ -114,8 +114,9 @@ class History(Struct):
         if drop.snapshot:
             same_end = bool(read.end and self.snapshot_end and read.end.key == self.snapshot_end.key)
             grown = read.passes and read.rows >= self.rows and self.base == len(self.taken) - 1
+            reaches = read.passes and self.complete
             self.complete = read.sealed or same_end or grown or not self.taken
-            self.rows = read.rows if self.complete else self.rows
+            self.rows = read.rows if self.complete or reaches else self.rows
             self.snapshot_end = read.end
         else:
             self.increment_end = read.end or self.increment_end

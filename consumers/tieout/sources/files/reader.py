@@ -1,6 +1,8 @@
 """Files as pages of rows."""
 
 import logging
+from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from itertools import repeat
@@ -10,6 +12,7 @@ from tieout.source import Page, Row
 from tieout.sources.files.columns import MOMENTS, Literals, base
 from tieout.sources.files.export import Columns, Empty, Export
 from tieout.sources.files.folder import Drop, Folder
+from tieout.sources.files.grid import Refused
 from tieout.sources.files.history import End, Summary, rank
 from tieout.tables import NUMBERS, Settings
 
@@ -52,20 +55,41 @@ class Reader:
                 log.warning("%s is empty, and counts as no changes.", drop.name)
                 return
             key: tuple[str | None, ...] = ()
-            for live, gone, deleted in export.chunks(flagged=not drop.snapshot):
-                rows, keys = _rows(live), list(zip(*(live[name] for name in self.key), strict=True))
+            hashes = [array("q") for _ in range(256)]  # a tenth of the memory that one set would take
+            for live, _, gone, deleted in export.chunks(flagged=not drop.snapshot):
+                rows, keys = _rows(live), self._keys(live)
                 summary.rows += len(rows) if drop.snapshot else len(deleted or rows)
                 summary.passes = summary.passes or (previous is not None and previous.key in keys)
                 if self.settings.cursor:
                     summary.high = _highest([summary.high, *live[self.settings.cursor]])
                 if drop.snapshot:
                     key = keys[-1] if keys else key
+                    for hashed in map(hash, keys):
+                        hashes[hashed & 255].append(hashed)
                     yield Page(rows)
                 else:
                     yield self._last_states(rows, _rows(gone), deleted)
             summary.sealed = drop.done or drop.accept or export.grid.sealed
             if export.last:
                 summary.end = End(key, len(str(export.last[-1])), export.grid.closed or export.footer)
+
+            for bucket in hashes:
+                if len(set(bucket)) < len(bucket):
+                    self._refuse_twins(export, {hashed for hashed, count in Counter(bucket).items() if count > 1})
+
+    def _keys(self, columns: Columns) -> list[tuple[str | None, ...]]:
+        return list(zip(*(columns[name] for name in self.key), strict=True))
+
+    def _refuse_twins(self, export: Export, hashes: set[int]) -> None:
+        """The poller would refuse them too, but with no row to name, and anew at each poll."""
+        first: dict[object, int] = {}
+        for chunk in export.chunks(flagged=False):
+            for key, number in zip(self._keys(chunk.live), chunk.numbers, strict=True):
+                if hash(key) in hashes and first.setdefault(key, number) != number:
+                    raise Refused(
+                        f"{export.name}, rows {first[key]} and {number}, column {' and '.join(self.key)}: the key "
+                        f"{', '.join(map(str, key))[:100]} is there twice. Correct the file, or check `key`."
+                    )
 
     def _last_states(self, rows: list[Row], gone: list[Row], deleted: list[bool]) -> Page:
         kinds = (iter(rows), iter(gone))
