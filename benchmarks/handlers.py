@@ -1,11 +1,10 @@
-"""Handlers that update one row an event, and dead letters in bulk."""
+"""Handlers that update one row an event, beside FastStream and a plain loop; and dead letters in bulk."""
 
-import json
-import time
+import subprocess
+import sys
+from functools import partial
 
-from confluent_kafka import Consumer, TopicPartition
-
-from benchmarks import measure
+from benchmarks import measure, peers
 from benchmarks.measure import Command
 
 ACCOUNTS = 10_000
@@ -38,14 +37,14 @@ app.on_batch("account", "Paid")(many) if os.environ.get("BATCH") else app.on("ac
 def backlog(p, count, accounts, sections=""):
     p.target(
         "create table balances (id int primary key, paid bigint) with (fillfactor = 70); "
-        "create table seen (id uuid primary key)"
+        "create table seen (event_id uuid primary key)"
     )
     p.configure(sections, top='owner = "bench"', handlers=HANDLERS).setup()
     p.source(
         f"select tieout.emit('account', (g % {accounts})::text, 'Paid', json_build_object('amount', g)) "
         f"from generate_series(1, {count}) g"
     )
-    return measure.reach_kafka(p, f"{p.name}.events", count)
+    return measure.backlog(p, "events")
 
 
 def reset(p, accounts):
@@ -54,68 +53,65 @@ def reset(p, accounts):
     )
 
 
-def plain_loop(p, count):
-    """The usual way: a transaction an event, with an inbox, and then the offset."""
-    reset(p, ACCOUNTS)
-    consumer = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": "plain", "enable.auto.commit": False})
-    consumer.assign([TopicPartition(f"{p.name}.events", number, 0) for number in range(4)])
-    done, began = 0, None
-    with p.target.connect() as conn:
-        while done < count:
-            record = consumer.poll(10)
-            headers = dict(record.headers())
-            if headers["kind"] == b"event":
-                began = began or time.perf_counter()
-                if conn.execute(
-                    "insert into seen values (%s) on conflict do nothing", [headers["id"].decode()]
-                ).rowcount:
-                    conn.execute(
-                        "update balances set paid = paid + %s where id = %s",
-                        (json.loads(record.value())["amount"], record.key().decode()),
-                    )
-                conn.commit()
-                consumer.commit(record)
-                done += 1
-    seconds = time.perf_counter() - began
-    consumer.close()
-    return {"a plain loop, events/s": count / seconds}
-
-
-def handlers(bench):
-    count = bench.size(60_000)
-    with bench.pipeline() as p, measure.collector() as traced:
-        total = backlog(p, count, ACCOUNTS)
-
-        def ours(label, env):
-            reset(p, ACCOUNTS)
-            speed, _ = measure.drain(p, f"{p.name}.events", total, env=env, status=int("POISON" in env))
-            assert "POISON" in env or p.target.one("select sum(paid) from balances") == count * (count + 1) // 2
-            return {label: speed}
-
-        variants = {
-            "tieout": {},
-            "a batch handler": {"BATCH": "1"},
-            "one poison event in 1,000": {"POISON": "997"},
-            "traced": traced,
-        }
-        found = bench.interleave(
-            [lambda: plain_loop(p, count // 12), *(lambda pair=pair: ours(*pair) for pair in variants.items())]
-        )
-    print(f"  tracing costs {(1 / found['traced'] - 1 / found['tieout']) * 1e6:.0f} µs for each sampled event")
-    bench.target("a handler, times the plain loop", found["tieout"] / found["a plain loop, events/s"], at_least=5)
-    bench.target(
-        "a batch handler, times the plain loop", found["a batch handler"] / found["a plain loop, events/s"], at_least=30
+def check(p, inbox, at_least):
+    """Slow contenders stop early. Each balance must be the sum of its events that are in the inbox and not held."""
+    assert p.target.one(f"select count(*) from {inbox}") >= at_least
+    handled = p.target.one(
+        f"select array(select event_id from {inbox} except select event_id from {p.state}.held)::text"
     )
+    expected = """select aggregateid::int, sum((payload::json ->> 'amount')::int)
+                  from tieout.outbox join unnest(%s::uuid[]) as handled (id) using (id) group by 1 order by 1"""
+    assert p.target("select id, paid from balances where paid > 0 order by id") == p.source(expected, handled)
+
+
+def run(bench):
+    count, faststream = bench.size(200_000), peers.install(bench, "FastStream")
+    with bench.pipeline() as p, measure.collector() as traced:
+        topic, total = backlog(p, count, ACCOUNTS)
+
+        def ours(label, part, env):
+            reset(p, ACCOUNTS)
+            speed, _ = measure.consume(p, topic, total // part, env=env)
+            check(p, f"{p.state}.inbox", total // part - (total - count))
+            return {f"{label}, events/s": speed}
+
+        def theirs(label, python, script):
+            reset(p, ACCOUNTS)
+            measure.rewind(p)
+            events = max(count // 40, min(count, 1000))
+            command = [python, peers.HERE / script, p.env["TIEOUT_KAFKA"], topic, p.target.dsn, str(events)]
+            speed = float(subprocess.check_output(command))
+            check(p, "seen", events)
+            return {f"{label}, events/s": speed}
+
+        rivals = {"a plain loop": (sys.executable, "plain_loop.py")}
+        if faststream:
+            rivals["FastStream"] = (faststream / "python", "faststream_inbox.py")
+        found = bench.interleave(
+            [
+                *(partial(theirs, label, *how) for label, how in rivals.items()),
+                partial(ours, "tieout", 4, {}),
+                partial(ours, "a batch handler", 1, {"BATCH": "1"}),
+                partial(ours, "one poison event in 1,000", 4, {"POISON": "997"}),
+                partial(ours, "traced", 20, traced),
+            ]
+        )
+    found = {label.removesuffix(", events/s"): speed for label, speed in found.items()}
+    best = max(rivals, key=found.get)
+    bench.figure("tracing, µs for each sampled event", (1 / found["traced"] - 1 / found["tieout"]) * 1e6)
+    bench.versus("Handler", best, found["tieout"] / found[best], at_least=6)
+    bench.versus("Batch handler", best, found["a batch handler"] / found[best], at_least=40)
     bench.target("share kept with poison", found["one poison event in 1,000"] / found["tieout"], at_least=0.5)
 
 
 def dead_letters(bench):
     count = bench.size(100_000)
     with bench.pipeline() as p:
-        total = backlog(p, count, count, "[dead_letters]\nattempts = 1\nflood = 10000000")
+        events = backlog(p, count, count, "[dead_letters]\nattempts = 1\nflood = 10000000")
         reset(p, count)
-        speed, _ = measure.drain(p, f"{p.name}.events", total, env={"POISON": "1"}, status=1)
-        print(f"  parked {len(p.held()):,} events at {speed:,.0f}/s")
+        bench.figure("parked, events/s", measure.consume(p, *events, env={"POISON": "1"})[0])
+        assert len(p.held()) == count
         bench.target("dlq list, s", Command(p, "dlq", "list").wait(1).seconds, at_most=1)
         bench.target("dlq replay --all, s", Command(p, "dlq", "replay", "--all").wait().seconds, at_most=60)
-        assert p.target.one("select sum(paid) from balances") == count * (count + 1) // 2
+        assert not p.held()
+        check(p, f"{p.state}.inbox", count)

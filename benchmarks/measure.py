@@ -1,55 +1,17 @@
-"""Timing, and the report."""
+"""Time, rates and memory."""
 
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from tests.support.pipeline import Pipeline, eventually
+from tests.support.pipeline import eventually
 
-
-class Bench:
-    def __init__(self, stack, folder, options):
-        self.stack, self.folder, self.options = stack, folder, options
-        self.missed = []
-
-    def size(self, usual):
-        return int(usual * self.options.scale)
-
-    def pipeline(self):
-        return contextlib.closing(Pipeline(self.stack, self.folder))
-
-    def interleave(self, contenders):
-        """Run each in turn, several times. Each returns {label: figure}. Prints them, and returns their medians."""
-        figures = defaultdict(list)
-        for _ in range(self.options.repeats):
-            for contender in contenders:
-                for label, figure in contender().items():
-                    figures[label].append(figure)
-        for label, values in figures.items():
-            print(
-                f"  {label:<70}{_number(statistics.median(values)):>10}  ({_number(min(values))} to "
-                f"{_number(max(values))})",
-                flush=True,
-            )
-        return {label: statistics.median(values) for label, values in figures.items()}
-
-    def target(self, label, figure, *, at_least=None, at_most=None):
-        met = figure >= at_least if at_most is None else figure <= at_most
-        goal = f"at least {at_least:,}" if at_most is None else f"at most {at_most:,}"
-        print(f"  {'met   ' if met else 'MISSED'} {label:<63}{_number(figure):>10}  ({goal})", flush=True)
-        if not met:
-            self.missed.append(label)
-
-
-def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+PARTITIONS = 4
 
 
 def timed(work, *arguments):
@@ -81,22 +43,24 @@ class Command:
         peak = 0
         while self.process.poll() is None:
             peak = peak_megabytes(self.process) or peak
-            time.sleep(0.02)
+            time.sleep(0.01)
         self.seconds, self.megabytes = time.perf_counter() - self._began, peak
         self.output = self._log.read_text()
-        assert self.process.returncode == status, self.output
+        assert status in (None, self.process.returncode), self.output
         return self
 
 
 def rate(done, total):
-    """How fast `done()` gets to `total`, from its first step, so that start-up is left out."""
-    start = done()
-    first = eventually(lambda: (now := done()) > start and now, seconds=120)
-    began = time.perf_counter()
-    while done() < total:
-        assert time.perf_counter() - began < 1800
+    """How fast `done()` gets from 0 to `total`. The clock starts at its first step, so that start-up is left out."""
+    called = time.perf_counter()
+    first = last = began = moved = 0
+    while last < total:
         time.sleep(0.02)
-    return (total - first) / (time.perf_counter() - began)
+        count, now = done(), time.perf_counter()
+        if count > last:
+            first, began, last, moved = first or count, began or now, count, now
+        assert now - (moved or called) < 120, f"it has stopped at {last:,} of {total:,}"
+    return (last - first) / (moved - began) if last > first else last / (moved - called)
 
 
 def reach_kafka(p, topic, count):
@@ -106,16 +70,57 @@ def reach_kafka(p, topic, count):
     return eventually(lambda: (ends := sum(cluster.ends(topics).values())) >= count and ends, seconds=900)
 
 
-def drain(p, topic, total, *, status=0, env=None):
-    """Have one consumer apply a topic from its start. Returns its rate, and the finished command."""
-    p.target(f"update {p.state}.progress set next_offset = 0, fence = 0; truncate {p.state}.inbox, {p.state}.held")
-    p.target(f"update {p.state}.pipeline set audited = 0")
-    p.target("checkpoint")
-    command = Command(p, "run", "--until-idle", env=env)
-    speed = rate(
-        lambda: int(p.target.one(f"select sum(next_offset) from {p.state}.progress where topic = %s", topic)), total
+def flush(p):
+    """Wait until Kafka has all that the source has committed."""
+    written = p.source.one("select pg_current_wal_insert_lsn()::text")
+    p.source(f"select {p.capture}.fence()")
+    passed = "select confirmed_flush_lsn > %s::pg_lsn from pg_replication_slots where slot_name = %s"
+    eventually(lambda: p.source.one(passed, written, f"tieout_{p.name}"), seconds=900)
+
+
+def backlog(p, kind):
+    """The topic of "changes" or "events" and its length, once it has them all. The connector is left stopped."""
+    flush(p)
+    p.connect.stop()  # an idle one takes a tenth of a core
+    topic, cluster = f"{p.name}.{kind}", p.cluster
+    return topic, sum(cluster.ends(cluster.topics([topic]).values()).values())
+
+
+def rewind(p):
+    """Empty the replicas, and forget all that was consumed."""
+    tables = p.target(
+        f"select format('%I, {p.state}.ledger_%s', spec -> 'target' ->> 'name', id) from {p.state}.tables"
     )
-    return speed, command.wait(status)
+    p.target(f"truncate {', '.join([f'{p.state}.inbox, {p.state}.held', *(names for (names,) in tables)])}")
+    p.target(f"update {p.state}.progress set next_offset = 0, fence = 0; update {p.state}.pipeline set audited = 0")
+    p.target("checkpoint")
+
+
+def consume(p, topic, total, consumers=1, env=None):
+    """Apply a topic from its start, until `total` records are done. Returns the rate, and each consumer's peak MB."""
+    rewind(p)
+    p.target(f"insert into {p.state}.halts values ('pipeline', 'until all have joined', true)")
+    processes = [p.start(env=env) for _ in range(consumers)]
+    progress = f"select coalesce(sum(next_offset), 0)::bigint from {p.state}.progress where topic = %s"
+    try:
+        cluster = p.cluster
+        eventually(lambda: _shares(cluster, p.name, topic), [PARTITIONS // consumers] * consumers)
+        p.target(f"delete from {p.state}.halts")
+        return rate(lambda: p.target.one(progress, topic), total), [peak_megabytes(process) for process in processes]
+    except AssertionError as error:
+        error.add_note(p.logs())
+        raise
+    finally:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.wait()
+
+
+def _shares(cluster, group, topic):
+    described = cluster._admin.describe_consumer_groups([group])[group]
+    members = [] if described.exception() else described.result().members
+    return [sum(held.topic == topic for held in member.assignment.topic_partitions) for member in members]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A 12-column table, and a history of it: half inserts, 40% updates and 10% deletes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 COLUMNS = """id bigint primary key, doc_no text, doc_type varchar(20), status text, doc_date date, account_id int,
              counterparty_id int, amount numeric(14, 2), vat numeric(14, 2), currency char(3), memo text,
              updated_at timestamptz"""
@@ -34,3 +36,28 @@ def history(changes, table="docs"):
 
 def digest(db, table="docs"):
     return db(f"select count(*), sum(hashtextextended(t::text, 0)) from {table} t")
+
+
+def check(p, replica="docs", table=None):
+    with ThreadPoolExecutor() as pool:
+        copy, original = pool.map(digest, (p.target, p.source), (replica, table or replica))
+    assert copy == original, f"{replica} is {copy}, and the source has {original}"
+
+
+def capture(p, tables=("docs",), sections="[tables.docs]"):
+    """Make empty tables, and a pipeline that has loaded them."""
+    for table in tables:
+        p.source(f"create table {table} ({COLUMNS})")
+    p.configure(sections, top='owner = "bench"').setup().drain()
+
+
+def write(p, changes, tables=("docs",)):
+    for statements in zip(*(history(changes // len(tables), table) for table in tables), strict=True):
+        for statement in statements:
+            p.source(statement)
+
+
+def fill(db, rows, kind=""):
+    db(f"create {kind} table docs ({COLUMNS.replace('primary key', '')}); {insert('docs', 1, rows)}")
+    db("alter table docs add primary key (id)")
+    db("vacuum analyze docs")
