@@ -6,9 +6,22 @@ import subprocess
 import time
 
 from benchmarks import peers
+from tests.support.pipeline import eventually
 
 STEPS = "create table steps (id int, step text)"
 CONCURRENCY = list(itertools.product((1, 2), (1, 2, 4, 8)))  # DBOS's processes, and the threads of each
+MEDIATOR = """
+steps = [tieout.Step(name, "shop", name, timeout="10m") for name in ("reserve", "charge", "ship")]
+app.process("fulfil", steps, on=("order", "Placed"))
+"""
+RECEIVER = """
+def step(command, tx):
+    tx.execute("insert into steps values (%s, %s)", (command.key, command.type))
+
+for name in ("reserve", "charge", "ship"):
+    app.command("shop", name)(step)
+"""
+OURS, THEIRS = "tieout, processes/s", "DBOS, processes/s"
 
 
 def check(db, count):
@@ -44,16 +57,52 @@ def dbos(bench, folder):
         yield rate
 
 
-def run(bench):
-    count, folder = max(100, bench.size(10_000)), peers.install(bench, "DBOS")
-    with contextlib.ExitStack() as stack:
-        contenders = []
-        if folder:
-            rate, trial = stack.enter_context(dbos(bench, folder)), count // 30
-            rate(trial, *max(CONCURRENCY))  # to fill its pools
-            best = max(
-                CONCURRENCY,
-                key=lambda how: bench.figure(f"trial of DBOS, processes x threads {how}", rate(trial, *how)),
+@contextlib.contextmanager
+def tieout(bench):
+    """The same for a mediator and a receiver, with a database each, from the order's event to the process's end."""
+    with bench.pipeline() as mediator, bench.pipeline() as receiver:
+        both = (mediator, receiver)
+        for p in both:
+            p.env["TIEOUT_TARGET_DSN"] = p.source.dsn
+            p.configure().setup()  # a topic must exist before it has a subscriber
+        receiver.source(STEPS)
+        for p, other, handlers in ((mediator, receiver, MEDIATOR), (receiver, mediator, RECEIVER)):
+            p.configure(top=f'subscribe = ["{other.name}"]', handlers=handlers).setup().start()
+        completed, orders = f"select count(*) from {mediator.state}.processes where state = 'completed'", 0
+
+        def rate(count):
+            nonlocal orders
+            for p in both:
+                p.connect.start()
+            began = time.perf_counter()
+            emit = (
+                "select count(tieout.emit('order', g::text, 'Placed', '{}'::json)) from generate_series(%s, %s::int) g"
             )
-            contenders.append(lambda: {"DBOS, processes/s": rate(count // 5, *best)})
-        bench.interleave(contenders)
+            mediator.source(emit, orders + 1, orders := orders + count)
+            eventually(lambda: mediator.source.one(completed), orders, seconds=60 + count / 50)
+            seconds = time.perf_counter() - began
+            for p in both:
+                p.connect.pause()  # an idle one takes a tenth of a core
+            check(receiver.source, count)
+            return count / seconds
+
+        yield rate
+
+
+def run(bench):
+    count, folder = max(300, bench.size(10_000)), peers.install(bench, "DBOS")
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(tieout(bench))
+        ours(count // 5)  # to warm the worker's JIT
+        contenders = [lambda: {OURS: ours(count)}]
+        if folder:
+            theirs, trial = stack.enter_context(dbos(bench, folder)), count // 30
+            theirs(trial, *max(CONCURRENCY))  # to fill its pools
+            tried = {how: theirs(trial, *how) for how in CONCURRENCY}
+            for (processes, threads), speed in tried.items():
+                bench.figure(f"trial of DBOS, {processes} x {threads} threads, processes/s", speed)
+            contenders.append(lambda: {THEIRS: theirs(count // 5, *max(tried, key=tried.get))})
+        found = bench.interleave(contenders)
+    bench.target("processes/s", found[OURS], at_least=300)
+    if folder:
+        bench.versus("Three-step process", "DBOS", found[OURS] / found[THEIRS], at_least=2)
