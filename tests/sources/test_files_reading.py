@@ -225,7 +225,7 @@ def test_a_file_is_read_exactly_or_called_ambiguous(tmp_path, data, separator, m
 def test_a_number_means_the_same_in_a_chunk_of_any_kind(text, decimal):
     def read(*cells):
         try:
-            return column("numeric", Settings(file=Files(decimal=decimal)))(cells)[0]
+            return column("numeric", Settings(capture="file", file=Files(decimal=decimal)))(cells)[0]
         except BadCell:
             return "refused"
 

@@ -64,14 +64,19 @@ class FileSource(Source):
         for drop in new if history.taken else self._start(new):
             if blocked and not drop.snapshot:
                 continue
+            started = False
             try:
-                if drop is not new[-1] or self._is_judged(history, drop):  # pages cannot be taken back
+                # Pages cannot be taken back, so a file that fails midway must be the last to yield any.
+                if drop is not new[-1] or self._is_judged(history, drop):
                     self._try(history, drop)
+                started = True
+                yield from self._take(history, drop, drops)
             except Refused as refusal:
                 problems.append(refusal)
+                if started:
+                    break
                 blocked = blocked or not (drop.snapshot or isinstance(refusal, Older))
                 continue
-            yield from self._take(history, drop, drops[: drops.index(drop)] if drop.snapshot else [])
             if drop.snapshot:
                 for problem in problems:
                     log.warning("%s supersedes a file that was not taken. %s", drop.name, problem)
@@ -175,7 +180,7 @@ class FileSource(Source):
             raise
         self._verdicts[circumstances] = None
 
-    def _take(self, history: History, drop: Drop, superseded: list[Drop]) -> Iterator[Page]:
+    def _take(self, history: History, drop: Drop, drops: list[Drop]) -> Iterator[Page]:
         read, last = Summary(), Page()
         for page in self._pages(history, drop, read):
             if last.rows or last.gone:
@@ -185,7 +190,8 @@ class FileSource(Source):
         if at and not drop.snapshot and self._extends(drop, history.taken[at - 1]):
             del history.taken[(at := at - 1)]
         history.add(drop, self._digest(drop), at, read)
-        history.floor = max([history.floor, *(older.arrived for older in superseded)])
+        if drop.snapshot:
+            history.floor = max([history.floor, *(older.arrived for older in drops[: drops.index(drop)])])
         log.info("%s has %s for %s.", drop.name, counted(read.rows, "row"), self.name)
         yield Page(last.rows, msgspec.to_builtins(history), last.gone, whole=drop.snapshot, sealed=read.sealed)
 
