@@ -10,6 +10,7 @@ test: lint
 	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
 	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer
 	scripts/need 'command -v openssl' openssl
+	scripts/need 'command -v chromium' chromium
 	$(BIN)/pytest -n 3
 
 test-ops: .venv/ready

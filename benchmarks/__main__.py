@@ -23,6 +23,7 @@ USUAL = {
     "variants": "variants:run",
     "formats": "formats:run",
     "dlq": "handlers:dead_letters",
+    "console": "console:pages",
     "source": "source:costs",
     "mariadb": "mariadb:reading",
     "files": "files:snapshot",

@@ -26,7 +26,7 @@ x-tieout: &tieout
   volumes:
     - ./tieout.toml:/app/tieout.toml:ro
     - ../consumers/erp/handlers.py:/app/handlers.py:ro
-  environment:
+  environment: &pipeline
     TIEOUT_SOURCE_DSN: host=source dbname=erp user=postgres password='${SOURCE_PASSWORD:-local-source}'
     TIEOUT_TARGET_DSN: host=target dbname=replica user=postgres password='${TARGET_PASSWORD:-local-target}'
     TIEOUT_KAFKA: kafka:9092
@@ -139,6 +139,23 @@ services:
         - python3
         - -c
         - import http.client as h; c = h.HTTPConnection('127.0.0.1', 9464); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)
+
+  console:
+    <<: *tieout
+    command: [console, --listen, "0.0.0.0:8470"]
+    environment:
+      <<: *pipeline
+      TIEOUT_CONSOLE_TOKEN: ${CONSOLE_TOKEN:-}  # with none, see: docker compose logs console
+    ports: ["127.0.0.1:8470:8470"]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+    healthcheck:
+      <<: *often
+      test:
+        - CMD
+        - python3
+        - -c
+        - import http.client as h; c = h.HTTPConnection('127.0.0.1', 8470); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)
 
   jaeger:
     <<: *service

@@ -43,6 +43,7 @@ services:
 
   setup: *client
   consumer: *client
+  console: *client
 
 volumes:
   kafka2:

@@ -16,7 +16,7 @@ from tieout.stack.kafka import WORKER_SETTINGS, Broker, Worker
 from tieout.stack.local import free_port
 
 THREE = "three-brokers.yaml"
-OURS = ("setup", "traffic", "consumer")
+OURS = ("setup", "traffic", "consumer", "console")
 both = pytest.mark.parametrize("overrides", [(), (THREE,)], ids=["one broker", "three brokers"])
 
 
@@ -86,7 +86,7 @@ def test_three_brokers_replicate_everything_and_every_client_knows_them():
         assert env["KAFKA_CONTROLLER_QUORUM_VOTERS"] == voters
         published = found[name]["ports"][0]["published"]
         assert env["KAFKA_ADVERTISED_LISTENERS"] == f"INTERNAL://{name}:9092,HOST://127.0.0.1:{published}"
-    for client in ("connect", "setup", "consumer"):
+    for client in ("connect", "setup", "consumer", "console"):
         assert found[client]["environment"]["TIEOUT_KAFKA"] == "kafka:9092,kafka2:9092,kafka3:9092"
     assert nodes.keys() <= found["connect"]["depends_on"].keys()
 

@@ -35,6 +35,10 @@ class Selection(Struct):
     stream: str | None = None  # with or without its first word
     key: str | None = None
     cause: str | None = None  # any part of it
+    exact: bool = False  # the stream and the cause are whole, as a group has them
+    state: str | None = None
+    after: int = 0
+    upto: int | None = None  # the last id, so that what is parked after a preview is left alone
 
     def __bool__(self) -> bool:
         return self != Selection()
@@ -73,6 +77,16 @@ class Preview(Struct):
     letters: int
     superseded: list[int]  # changes that a newer one has overtaken: replaying them writes nothing
     waiting: int
+    last: int | None  # the highest id
+
+
+class Step(Action):
+    id: int
+    held_id: int
+    stream: str
+    key: str
+    event_id: UUID | None
+    cause: str
 
 
 class Released(Struct):
@@ -80,13 +94,25 @@ class Released(Struct):
     still_held: int  # of the letters, and of those that waited behind them
 
 
+LINE_COLUMNS = "id, state, stream, key, type, error, held_at"
+STEP_COLUMNS = "id, at, action, actor, held_id, stream, key, event_id, cause, reason"
 _SELECTED = """(cardinality($1::bigint[]) = 0 or id = any ($1::bigint[]))
-               and ($2::text is null or $2 in (stream, substr(stream, strpos(stream, ' ') + 1)))
-               and ($3::text is null or key = $3) and ($4::text is null or strpos(lower(cause), lower($4)) > 0)"""
+               and ($2::text is null or stream = $2 or not $5 and substr(stream, strpos(stream, ' ') + 1) = $2)
+               and ($3::text is null or key = $3)
+               and ($4::text is null or case when $5 then cause = $4 else strpos(lower(cause), lower($4)) > 0 end)
+               and ($6::text is null or state = $6) and ($7::bigint = 0 or id > $7)
+               and ($8::bigint is null or id <= $8)"""
 
 
-def _parameters(selection: Selection) -> list[Any]:
-    return [array(selection.ids), selection.stream, selection.key and held.line_key(selection.key), selection.cause]
+def _parameters(given: Selection) -> list[Any]:
+    key = given.key and held.line_key(given.key)
+    return [array(given.ids), given.stream, key, given.cause, given.exact, given.state, given.after, given.upto]
+
+
+def _actionable(selection: Selection) -> str:
+    """The dead letters that match, and any waiting messages that are named by id."""
+    states = "'dead', 'waiting'" if selection.ids else "'dead'"
+    return f"@.held where state in ({states}) and {_SELECTED}"
 
 
 def actor() -> str:
@@ -101,12 +127,9 @@ def groups(db: Database, selection: Selection) -> list[held.Group]:
     return held.groups(db, _SELECTED, *_parameters(selection))
 
 
-def lines(db: Database, selection: Selection, limit: int, offset: int = 0) -> list[Line]:
-    statement = (
-        f"select id, state, stream, key, type, error, held_at from @.held where {_SELECTED} "
-        "order by id limit $5 offset $6"
-    )
-    return db.structs(Line, statement, *_parameters(selection), limit, offset)
+def lines(db: Database, selection: Selection, limit: int) -> list[Line]:
+    statement = f"select {LINE_COLUMNS} from @.held where {_SELECTED} order by id limit $9"
+    return db.structs(Line, statement, *_parameters(selection), limit)
 
 
 def letter(db: Database, held_id: int) -> Letter:
@@ -134,19 +157,17 @@ def _text(value: bytes | None) -> str | None:
     return None if value is None else value.decode(errors="backslashreplace")
 
 
-def trail(db: Database, limit: int) -> list[dict[str, Any]]:
+def trail(db: Database, limit: int, before: int | None = None, held_id: int | None = None) -> list[Step]:
     state.read(db)
-    columns = "at, action, actor, held_id, stream, key, event_id, cause, reason"
-    return db.structs(dict[str, Any], f"select {columns} from @.held_trail order by id desc limit $1", limit)
+    wanted = "($2::bigint is null or id < $2) and ($3::bigint is null or held_id = $3)"
+    statement = f"select {STEP_COLUMNS} from @.held_trail where {wanted} order by id desc limit $1"
+    return db.structs(Step, statement, limit, before, held_id)
 
 
-def selected(db: Database, selection: Selection) -> list[int]:
-    """The dead letters that match, and any waiting messages that are named by id."""
+def selected(db: Database, selection: Selection, limit: int | None = None) -> list[int]:
     state.read(db)
-    states = "'dead', 'waiting'" if selection.ids else "'dead'"
-    ids = db.column(
-        f"select id from @.held where state in ({states}) and {_SELECTED} order by id", *_parameters(selection)
-    )
+    statement = f"select id from {_actionable(selection)} order by id limit $9"
+    ids = db.column(statement, *_parameters(selection), None if selection.ids else limit)
     for absent in set(selection.ids) - set(ids):
         found = letter(db, absent)
         why = (
@@ -172,8 +193,9 @@ def leave_trail(db: Database, action: str, ids: list[int], who: str, reason: str
     )
 
 
-def preview(config: Config, db: Database, selection: Selection) -> Preview:
-    ids = selected(db, selection)
+def preview(config: Config, db: Database, selection: Selection, most_checked: int | None = None) -> Preview:
+    """All are counted. Only the first `most_checked` are looked up in the ledger."""
+    ids = selected(db, selection, most_checked)
     replicas, superseded, others = registry.read(db), [], decoders_of(config, db)
     for start in range(0, len(ids), _PAGE):
         page = f"select id, {held.RAW_COLUMNS} from @.held where id = any ($1::bigint[]) and version is not null"
@@ -193,7 +215,12 @@ def preview(config: Config, db: Database, selection: Selection) -> Preview:
                 newest = max(replicas[name].floor, version or 0)
                 if newest > change.version or (version == change.version and event_id == REPAIRED):
                     superseded.append(change.record.held_id)
-    return Preview(len(ids), sorted(superseded), len(_behind(db, ids)))
+    chosen, parameters = _actionable(selection), _parameters(selection)
+    letters, last = db.rows(f"select count(*), max(id) from {chosen}", *parameters)[0]
+    behind = (
+        f"select count(*) from @.held where state = 'waiting' and (key, stream) in (select key, stream from {chosen})"
+    )
+    return Preview(letters, sorted(superseded), db.value(behind, *parameters), last)
 
 
 def decoders_of(config: Config, db: Database) -> Decoders:

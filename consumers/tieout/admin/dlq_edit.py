@@ -6,7 +6,7 @@ import msgspec
 
 from tieout.admin import dlq
 from tieout.config import Config
-from tieout.decode.records import decode
+from tieout.decode.records import Decoders, decode
 from tieout.errors import ConfigError
 from tieout.messages import Change, Message, Unreadable
 from tieout.pg.db import Database
@@ -16,6 +16,12 @@ Rewrite = Callable[[Message, bytes], bytes]
 
 _IDENTITY = ("kind", "table", "key", "version")
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # Raw keeps every digit of the other members
+
+
+class Edited(msgspec.Struct):
+    id: int
+    before: bytes
+    after: bytes
 
 
 def replace_with(value: bytes) -> Rewrite:
@@ -48,19 +54,31 @@ def edit(config: Config, db: Database, selection: dlq.Selection, rewrite: Rewrit
         ids, others = dlq.selected(db, selection), dlq.decoders_of(config, db)
         dlq.leave_trail(db, "edit", [] if dry_run else ids, who)
         for held_id in ids:
-            row = list(db.rows(f"select {held.RAW_COLUMNS} from @.held where id = $1 for update", held_id)[0])
-            (before,) = decode([held.stored_record(row)], others)
-            try:
-                row[4] = rewrite(before, row[4] or b"")
-            except (msgspec.DecodeError, KeyError, RecursionError):
-                raise ConfigError(
-                    f"Nothing was changed: message {held_id} has no members to set. Use --value."
-                ) from None
-            _require_same(held_id, before, decode([held.stored_record(row)], others)[0])
+            edited = _rewritten(db, others, held_id, rewrite)
             if not dry_run:
                 kept = "original_value = coalesce(original_value, raw_value)"
-                db.run(f"update @.held set raw_value = $2, {kept} where id = $1", held_id, row[4])
+                db.run(f"update @.held set raw_value = $2, {kept} where id = $1", held_id, edited.after)
     return len(ids)
+
+
+def sample(config: Config, db: Database, selection: dlq.Selection, rewrite: Rewrite, limit: int) -> list[Edited]:
+    """What an edit would make of the first few."""
+    others = dlq.decoders_of(config, db)
+    return [_rewritten(db, others, held_id, rewrite) for held_id in dlq.selected(db, selection, limit)[:limit]]
+
+
+def _rewritten(db: Database, others: Decoders, held_id: int, rewrite: Rewrite) -> Edited:
+    rows = db.rows(f"select {held.RAW_COLUMNS} from @.held where id = $1", held_id)
+    if not rows:
+        raise ConfigError(f"Nothing was changed: message {held_id} has just been released. Try again.")
+    row = list(rows[0])
+    (before,), value = decode([held.stored_record(row)], others), row[4] or b""
+    try:
+        row[4] = rewrite(before, value)
+    except (msgspec.DecodeError, KeyError, RecursionError):
+        raise ConfigError(f"Nothing was changed: message {held_id} has no members to set. Use --value.") from None
+    _require_same(held_id, before, decode([held.stored_record(row)], others)[0])
+    return Edited(held_id, value, row[4])
 
 
 def _require_same(held_id: int, before: Message, after: Message) -> None:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tieout.cli import check, common, dlq, local, manage, process, run, sync
+from tieout.cli import check, common, console, dlq, local, manage, process, run, sync
 from tieout.cli.common import fail
 from tieout.errors import TieoutError
 
@@ -26,6 +26,7 @@ for commands in (
     dlq.commands,
     sync.commands,
     process.commands,
+    console.commands,
 ):
     app.add_typer(commands)
 

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -87,17 +86,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     with console.capture() as capture:
         console.print(Padding.indent(table, 2))
     print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
-
-
-def span(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
-
-
-def ago(moment: datetime) -> str:
-    return f"{span((datetime.now(UTC) - moment).total_seconds())} ago"
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, ago, finish, load, print_json, print_table, say
+from tieout.admin.ages import ago
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, finish, load, print_json, print_table, say
 from tieout.errors import ConfigError, counted
 
 if TYPE_CHECKING:
@@ -281,15 +282,7 @@ def trail(
         print_json(steps)
     else:
         rows = [
-            (
-                f"{s['at']:%Y-%m-%d %H:%M:%S}",
-                s["action"],
-                str(s["held_id"]),
-                s["stream"],
-                s["key"],
-                s["actor"],
-                s["reason"] or "",
-            )
+            (f"{s.at:%Y-%m-%d %H:%M:%S}", s.action, str(s.held_id), s.stream, s.key, s.actor, s.reason or "")
             for s in steps
         ]
         print_table(["when (UTC)", "action", "id", "stream", "key", "who", "reason"], rows)

@@ -5,7 +5,8 @@ from uuid import UUID
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, Limit, ago, finish, load, print_json, print_table, say
+from tieout.admin.ages import ago
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, Limit, finish, load, print_json, print_table, say
 from tieout.errors import ConfigError, counted
 
 if TYPE_CHECKING:

@@ -2,10 +2,11 @@
 
 from rich.filesize import decimal
 
+from tieout.admin.ages import ago, span
 from tieout.admin.explain import Explanation, Image, Logged
 from tieout.admin.reconcile import Report
 from tieout.admin.status import Status
-from tieout.cli.common import ago, print_table, say, span
+from tieout.cli.common import print_table, say
 from tieout.messages import key_text, split_log_version
 from tieout.store.verdicts import Verdict
 

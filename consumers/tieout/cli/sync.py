@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tieout.admin.ages import ago
 from tieout.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
     Json,
     Limit,
     Yes,
-    ago,
     confirm,
     did,
     finish,

@@ -102,3 +102,14 @@ def last_complete(db: Database, table: str) -> datetime | None:
         "select max(at) from @.verdicts where table_name = $1 and complete and verdict <> 'unverified'", table
     )
     return at
+
+
+def history(db: Database, table: str, limit: int) -> list[Verdict]:
+    """A table's last verdicts, oldest first, without their buckets and keys."""
+    briefs = db.column("select brief from @.verdicts where table_name = $1 order by run desc limit $2", table, limit)
+    return msgspec.convert(briefs[::-1], list[Verdict])
+
+
+def read(db: Database, table: str, run: int) -> Verdict | None:
+    report = db.value("select report from @.verdicts where table_name = $1 and run = $2", table, run)
+    return msgspec.convert(report, Verdict | None)

@@ -1,0 +1,70 @@
+"""What the buttons do: a call to a service, and a sentence about its result."""
+
+import threading
+from collections import Counter
+from typing import NamedTuple
+
+from tieout.admin import dlq, dlq_edit, reconcile
+from tieout.config import Config
+from tieout.errors import counted
+from tieout.pg.db import source_of, target_of
+from tieout.reconcile.table import Request
+from tieout.reconcile.undo import undo as undo_run
+from tieout.runtime.handlers import load_app
+
+
+class Outcome(NamedTuple):
+    good: bool
+    text: str
+
+
+class Edit(NamedTuple):
+    text: str
+    whole: bool  # a new message, and not members to set
+
+    def rewrite(self) -> dlq_edit.Rewrite:
+        return (dlq_edit.replace_with if self.whole else dlq_edit.set_members)(self.text.encode())
+
+
+def _released(done: str, result: dlq.Released) -> Outcome:
+    rest = f", but {result.still_held:,} failed or must still wait" if result.still_held else ""
+    return Outcome(not result.still_held, f"{done} {counted(result.letters, 'message')}{rest}.")
+
+
+def replay(config: Config, selection: dlq.Selection, who: str) -> Outcome:
+    return _released("Replayed", dlq.replay(config, load_app(config), selection, who))
+
+
+def discard(config: Config, selection: dlq.Selection, who: str, reason: str) -> Outcome:
+    return _released("Discarded", dlq.discard(config, load_app(config), selection, who, reason))
+
+
+def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_replay: bool) -> Outcome:
+    with target_of(config) as target:
+        count = dlq_edit.edit(config, target, selection, change.rewrite(), who, dry_run=False)
+    edited = f"Edited {counted(count, 'message')}."
+    if not and_replay:
+        return Outcome(True, edited)
+    good, text = replay(config, selection, who)
+    return Outcome(good, f"{edited} {text}")
+
+
+def compare(config: Config, tables: list[str], request: Request) -> Outcome:
+    app = load_app(config) if request.repair and not tables else None
+    report = reconcile.reconcile(config, tables, lambda *_: request, threading.Event(), lambda _: None)
+    if config.captures and not tables:
+        with source_of(config) as source, target_of(config) as target:
+            report.outbox = reconcile.audit_outbox(config, source, target, app)
+    verdicts = Counter(table.verdict for table in report.tables)
+    found = ", ".join(f"{counted(count, 'table')} {verdict}" for verdict, count in verdicts.items())
+    text = f"Run {report.run}: {found or 'no table to compare'}."
+    if (audit := report.outbox) and audit.missing:
+        text += f" Of the outbox's events, {audit.missing:,} had not arrived; {audit.delivered:,} delivered."
+    return Outcome(report.is_good, text)
+
+
+def undo(config: Config, run: int) -> Outcome:
+    tables = undo_run(config, run)
+    restored, left = sum(table.restored for table in tables), sum(table.left for table in tables)
+    rest = f"; {left:,} have changed since, and stay" if left else ""
+    return Outcome(True, f"{counted(restored, 'row')} put back{rest}.")

@@ -1,0 +1,74 @@
+"""The overview, the search, and the actions that have been started."""
+
+from collections.abc import Callable
+
+from flask import abort, flash, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from tieout.admin import overview as summary
+from tieout.admin import search as finder
+from tieout.console.actions import Outcome
+from tieout.console.tasks import Task
+from tieout.console.view import target, view
+
+_PATIENCE_SECONDS = 2
+_LONGEST_SEARCH = 2000
+
+
+def overview() -> ResponseReturnValue:
+    look = view().latest()
+    if look is None:
+        return render_template("overview.html", headline=summary.Headline("unsure", "Taking a first look…"))
+    headline = summary.headline(look.status)
+    if look.is_stale:
+        headline = summary.Headline("unsure", "The status is out of date.", "A service is slow to answer.")
+    return render_template("overview.html", look=look, headline=headline, lag=summary.lag_of(look.status))
+
+
+def search() -> ResponseReturnValue:
+    text = request.args.get("q", "").strip()
+    if len(text) > _LONGEST_SEARCH:
+        abort(400, f"A search is at most {_LONGEST_SEARCH:,} characters long. Search by event_id instead.")
+    return render_template("search.html", text=text, found=text and finder.search(target(), text), most=finder.MOST)
+
+
+def act(title: str, then: str, work: Callable[[], Outcome]) -> ResponseReturnValue:
+    """Start an action. One that is over quickly needs no page of its own."""
+    started = view().tasks.start(view().config.name, title, g.who, then, work, view().changed)
+    started.done.wait(_PATIENCE_SECONDS)
+    return _move_on(started) or redirect(url_for(".task", number=started.id), 303)
+
+
+def _move_on(ended: Task) -> ResponseReturnValue | None:
+    if ended.outcome is None:
+        return None
+    flash(ended.outcome.text[:1000], "good" if ended.outcome.good else "bad")
+    return redirect(ended.then, 303)
+
+
+def task(number: int) -> ResponseReturnValue:
+    found = next((one for one in view().tasks.all if one.id == number), None) or abort(404)
+    return _move_on(found) or render_template("task.html", task=found)
+
+
+def activity() -> ResponseReturnValue:
+    return render_template("activity.html", tasks=view().tasks.all)
+
+
+def number(name: str) -> int | None:
+    """A parameter that is an id."""
+    return as_id(text) if (text := request.values.get(name)) else None
+
+
+def as_id(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19):
+        abort(400, f"{text[:40]!r} is not an id. Follow a link from a list.")
+    return int(text)
+
+
+ROUTES = [
+    ("/", overview, "GET"),
+    ("/search", search, "GET"),
+    ("/activity", activity, "GET"),
+    ("/activity/<int:number>", task, "GET"),
+]

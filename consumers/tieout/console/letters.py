@@ -1,0 +1,164 @@
+"""The pages of dead letters."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+from flask import abort, g, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from tieout.admin import dlq, dlq_edit
+from tieout.admin import search as finder
+from tieout.console import actions, text
+from tieout.console.home import act, as_id, number
+from tieout.console.view import target, view
+from tieout.errors import ConfigError, counted, redact
+from tieout.store import registry
+
+_PAGE = 50
+_MOST_GROUPS = 100
+_MOST_CHECKED = 500
+_SAMPLE = 5
+_MOST_IDS = 1000
+
+
+def _selection() -> dlq.Selection:
+    """Ids, one group, or every letter, which has to be asked for."""
+    given, ids = request.values, request.values.getlist("id")
+    if len(ids) > _MOST_IDS:
+        abort(400, f"At most {_MOST_IDS:,} letters can be chosen by id. Act on their group instead.")
+    if not (ids or "cause" in given or "all" in given):
+        abort(400, "No letter was chosen. Go back, and tick at least one.")
+    return dlq.Selection(
+        tuple(map(as_id, ids)),
+        given.get("stream"),
+        cause=given.get("cause"),
+        exact=True,
+        state=given.get("state"),
+        upto=number("upto"),
+    )
+
+
+def _link(selection: dlq.Selection) -> dict[str, Any]:
+    """The parameters that `_selection` reads."""
+    if selection.ids:
+        return {"id": list(selection.ids)}
+    if selection.cause is None:
+        return {"all": 1}
+    return {"state": selection.state, "stream": selection.stream, "cause": selection.cause}
+
+
+def letters() -> ResponseReturnValue:
+    groups = dlq.groups(target(), dlq.Selection())
+    return render_template("letters.html", groups=groups, most=_MOST_GROUPS)
+
+
+def group() -> ResponseReturnValue:
+    selection = _selection()
+    lines = dlq.lines(target(), msgspec.structs.replace(selection, after=number("after") or 0), _PAGE + 1)
+    return render_template(
+        "group.html",
+        selection=selection,
+        link=_link(selection),
+        groups=dlq.groups(target(), selection),
+        lines=lines[:_PAGE],
+        more=len(lines) > _PAGE,
+    )
+
+
+def letter(held_id: int) -> ResponseReturnValue:
+    db = target()
+    if not dlq.lines(db, dlq.Selection((held_id,)), 1):
+        return render_template("gone.html", held_id=held_id, steps=dlq.trail(db, _PAGE, held_id=held_id)), 404
+    found = dlq.letter(db, held_id)
+    line = dlq.Selection(stream=found.stream, key=found.key, exact=True, state="dead", upto=held_id - 1)
+    replica = registry.read(db).get(found.stream.removeprefix("table ")) if found.stream.startswith("table ") else None
+    return render_template(
+        "letter.html",
+        letter=found,
+        ahead=dlq.lines(db, line, 1) if found.state == "waiting" else [],
+        behind=dlq.lines(db, dlq.Selection(tuple(found.waiting)), len(found.waiting)),
+        row=replica and finder.Row(replica.name, finder.key_of(found.key, len(replica.key_types)), False),
+    )
+
+
+def _review(verb: str, selection: dlq.Selection, **values: Any) -> str:
+    preview = dlq.preview(view().config, target(), selection, _MOST_CHECKED)
+    first = tuple(dlq.selected(target(), selection, _SAMPLE)[:_SAMPLE])
+    return render_template(
+        "edit.html" if verb == "Edit" else "review.html",
+        verb=verb,
+        selection=selection,
+        link=_link(selection),
+        preview=preview,
+        checked=_MOST_CHECKED,
+        lines=dlq.lines(target(), dlq.Selection(first), len(first)),
+        **values,
+    )
+
+
+def _title(verb: str, selection: dlq.Selection) -> str:
+    if len(selection.ids) == 1:
+        return f"{verb} letter {selection.ids[0]}"
+    if selection.ids:
+        return f"{verb} {counted(len(selection.ids), 'letter')}, from {min(selection.ids)}"
+    return f"{verb} the letters of {selection.stream}: {selection.cause}" if selection.cause else f"{verb} every letter"
+
+
+def replay() -> ResponseReturnValue:
+    selection = _selection()
+    if request.method != "POST":
+        return _review("Replay", selection)
+    work = partial(actions.replay, view().config, selection, g.who)
+    return act(_title("Replay", selection), url_for(".letters"), work)
+
+
+def discard() -> ResponseReturnValue:
+    selection, reason = _selection(), request.form.get("reason", "").strip()
+    if request.method != "POST":
+        return _review("Discard", selection)
+    if not 0 < len(reason) <= 500:
+        error = "A discard needs a reason of up to 500 characters, for whoever reads the trail."
+        return _review("Discard", selection, error=error), 400
+    work = partial(actions.discard, view().config, selection, g.who, reason)
+    return act(_title("Discard", selection), url_for(".letters"), work)
+
+
+def edit() -> ResponseReturnValue:
+    selection, config = _selection(), view().config
+    one = dlq.letter(target(), selection.ids[0]) if len(selection.ids) == 1 else None
+    value = (one and one.value) or ""
+    if request.method != "POST":
+        whole = one is not None and redact(value) == value  # a masked secret must not be saved in place of the real one
+        return _review("Edit", selection, change=actions.Edit(text.indented(value) if whole else "", whole))
+    change = actions.Edit(request.form.get("text", "").replace("\r\n", "\n").strip(), "whole" in request.form)
+    try:
+        if change.whole and one is None:
+            raise ConfigError("A whole new value fits one message. Set members of many instead.")
+        sample = dlq_edit.sample(config, target(), selection, change.rewrite(), _SAMPLE)
+    except ConfigError as error:
+        return _review("Edit", selection, change=change, error=str(error)), 400
+    step = request.form.get("step")
+    if step not in ("save", "replay"):
+        diffs = {edited.id: text.changes(edited.before, edited.after) for edited in sample}
+        return _review("Edit", selection, change=change, diffs=diffs)
+    then = url_for(".letter", held_id=one.id) if one and step == "save" else url_for(".letters")
+    return act(
+        _title("Edit", selection), then, partial(actions.edit, config, selection, g.who, change, step == "replay")
+    )
+
+
+def trail() -> ResponseReturnValue:
+    steps = dlq.trail(target(), _PAGE + 1, number("before"))
+    return render_template("trail.html", steps=steps[:_PAGE], more=len(steps) > _PAGE)
+
+
+ROUTES = [
+    ("/letters", letters, "GET"),
+    ("/letters/group", group, "GET"),
+    (f"/letters/<int(max={2**62}):held_id>", letter, "GET"),
+    ("/letters/replay", replay, "GET POST"),
+    ("/letters/discard", discard, "GET POST"),
+    ("/letters/edit", edit, "GET POST"),
+    ("/letters/trail", trail, "GET"),
+]

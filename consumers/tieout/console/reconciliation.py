@@ -1,0 +1,108 @@
+"""The pages of reconciliation: every table, one verdict, one row."""
+
+from functools import partial
+
+import msgspec
+from flask import abort, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from tieout.admin import explain, history
+from tieout.console import actions
+from tieout.console.home import act, number
+from tieout.console.view import target, view
+from tieout.errors import ConfigError, Outage
+from tieout.reconcile.table import Request
+from tieout.store import registry, state, verdicts
+
+_CHARTED_RUNS = 60
+_SPARKLINE_RUNS = 20
+_LISTED_BUCKETS = 100
+
+
+def reconciliation() -> ResponseReturnValue:
+    db = target()
+    if not (view().config.kafka or db.exists()):  # with no stream, the first run sets everything up
+        return render_template("reconciliation.html", tables=[], unfit={})
+    unfit = state.read(db).unfit
+    return render_template(
+        "reconciliation.html", tables=history.tables(db, _SPARKLINE_RUNS), unfit=unfit, slots=_SPARKLINE_RUNS
+    )
+
+
+def table() -> ResponseReturnValue:
+    db, name, run = target(), request.args.get("table", ""), number("run")
+    state.read(db)
+    replica, runs = registry.require(db, name), verdicts.history(db, name, _CHARTED_RUNS)
+    verdict = verdicts.read(db, name, run or (runs[-1].run if runs else 0))
+    if run and not verdict:
+        raise ConfigError(f"{name} has no verdict from run {run}. Choose a run from its chart.")
+    page = partial(render_template, "table.html", replica=replica, runs=runs, verdict=verdict)
+    if not verdict:
+        return page()
+    label, away = _label(), None
+    buckets = [bucket for bucket in verdict.buckets if bucket.by[: len(label)] == label]
+    try:
+        if label:
+            view().require("source")
+        differences = history.in_bucket(view().config, db, verdict, label) if label else verdict.differences
+    except Outage as error:
+        differences, away = verdict.differences, str(error)
+    return page(
+        grid=history.grid(verdict),
+        gap=history.gap,
+        label=label,
+        buckets=buckets[:_LISTED_BUCKETS],
+        differences=differences,
+        away=away,
+        can_undo=history.can_undo(db, verdict.run),
+    )
+
+
+def _label() -> list[str | None]:
+    try:
+        return msgspec.json.decode(request.args.get("bucket", "[]"), type=list[str | None])
+    except msgspec.DecodeError:
+        abort(400, "That is not a bucket. Choose one from the heat map.")
+
+
+def row() -> ResponseReturnValue:
+    for service in ("source", "target"):
+        view().require(service)
+    found = explain.explain(view().config, request.args.get("table", ""), request.args.getlist("key"))
+    return render_template("row.html", found=found)
+
+
+def compare() -> ResponseReturnValue:
+    return _run("Reconcile", Request(full="full" in request.form))
+
+
+def repair() -> ResponseReturnValue:
+    if request.method == "POST":
+        return _run("Repair", Request(True, "full" in request.form, mass_delete="mass_delete" in request.form))
+    name = request.args.get("table")
+    latest = verdicts.latest(target()) if target().exists() else {}
+    return render_template("repair.html", name=name, latest=[v for v in latest.values() if name in (None, v.table)])
+
+
+def _run(verb: str, asked: Request) -> ResponseReturnValue:
+    name = request.values.get("table")
+    then = url_for(".table", table=name) if name else url_for(".reconciliation")
+    work = partial(actions.compare, view().config, [name] if name else [], asked)
+    return act(f"{verb} {name or 'every table'}", then, work)
+
+
+def undo() -> ResponseReturnValue:
+    run = number("run") or abort(400, "Which run? Choose it from a table's chart.")
+    if request.method != "POST":
+        return render_template("undo.html", run=run)
+    return act(f"Undo run {run}", url_for(".reconciliation"), partial(actions.undo, view().config, run))
+
+
+ROUTES = [
+    ("/reconciliation", reconciliation, "GET"),
+    ("/reconciliation/table", table, "GET"),
+    ("/reconciliation/row", row, "GET"),
+    ("/reconciliation/run", compare, "POST"),
+    ("/reconciliation/repair", repair, "GET POST"),
+    ("/reconciliation/undo", undo, "GET POST"),
+]

@@ -1,0 +1,98 @@
+"""Runs each action in a process of its own, as a command would: with the handlers as they are now."""
+
+import itertools
+import logging
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psycopg
+
+from tieout import config as configuration
+from tieout.config import Config
+from tieout.console.actions import Outcome
+from tieout.errors import ConfigError, TieoutError
+from tieout.retry import summary
+from tieout.telemetry import logs
+
+log = logging.getLogger(__name__)
+
+_MOST_RUNNING = 4
+_KEPT = 50
+
+
+@dataclass
+class Task:
+    id: int
+    pipeline: str
+    title: str
+    who: str
+    then: str  # the page that shows its effect
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
+    outcome: Outcome | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Tasks:
+    def __init__(self, config_file: Path, config: Config) -> None:
+        self._started_with = (config_file, config)
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self.all: list[Task] = []  # newest first
+
+    def running(self) -> list[Task]:
+        return [task for task in self.all if task.outcome is None]
+
+    def start(
+        self, pipeline: str, title: str, who: str, then: str, work: Callable[[], Outcome], ended: Callable[[], None]
+    ) -> Task:
+        with self._lock:
+            running = self.running()
+            if any((task.pipeline, task.title) == (pipeline, title) for task in running):
+                raise ConfigError(f"“{title}” is running already. Wait for it to end.")
+            if len(running) >= _MOST_RUNNING:
+                raise ConfigError(f"{_MOST_RUNNING} actions are running, which is the limit. Wait for one to end.")
+            task = Task(next(self._numbers), pipeline, title, who, then)
+            self.all = [task, *(old for place, old in enumerate(self.all) if place < _KEPT or old in running)]
+        log.info("%s: %s, by %s", pipeline, title, who)
+        threading.Thread(target=self._see_through, args=[task, work, ended], name="task", daemon=True).start()
+        return task
+
+    def _see_through(self, task: Task, work: Callable[[], Outcome], ended: Callable[[], None]) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_perform, args=[*self._started_with, work, theirs], daemon=True)
+        try:
+            with theirs:
+                process.start()
+            outcome = ours.recv()
+        except (EOFError, OSError):
+            outcome = Outcome(False, "Its process ended early. See the console's log, and try again.")
+        ours.close()
+        ended()
+        task.outcome = outcome
+        task.done.set()
+        if process.pid:
+            process.join()
+
+
+def _perform(config_file: Path, config: Config, work: Callable[[], Outcome], result: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console ends it
+    logs.configure(service=True)
+    try:
+        if configuration.load(config_file) != config:  # loading it also tells this process which secrets to hide
+            raise ConfigError(f"{config_file.name} has changed, so nothing was done. Restart the console.")
+        outcome = work()
+    except TieoutError as error:
+        outcome = Outcome(False, str(error))
+    except psycopg.Error as error:
+        outcome = Outcome(False, f"PostgreSQL says: {summary(error)}. Check it with: tieout doctor")
+    except Exception as error:
+        log.exception("An action failed")
+        outcome = Outcome(False, f"It failed with {type(error).__name__}. See the console's log.")
+    result.send(outcome)
