@@ -33,7 +33,9 @@ def test_days_without_a_difference_keep_their_place():
 
 @given(st.lists(st.sampled_from([None, "agreed", "repaired"])), st.lists(st.sampled_from(["quiet load t", "behind"])))
 def test_the_headline_is_good_only_with_no_problem_and_every_table_proved(outcomes, problems):
-    tables = [TableStatus("t", "t", True, 0, [], None, one and Verdict(1, "t", NOW, one)) for one in outcomes]
+    tables = [
+        TableStatus("t", "t", True, 0, [], None, one and Verdict(1, "t", NOW, one), None, "never") for one in outcomes
+    ]
     now = Status("erp", None, [Problem(key, key) for key in problems], tables=tables)
     assert (overview.headline(now).level == "good") == (all(outcomes) and not problems)
 

@@ -39,14 +39,13 @@ class Grid(Struct):
 
 def tables(db: Database, runs: int) -> list[tuple[TableStatus, list[Verdict]]]:
     """Each table, with its last few verdicts."""
-    found = [(replica, verdicts.history(db, name, runs)) for name, replica in registry.read(db).items()]
-    return [
-        (
-            TableStatus(r.name, str(r.spec.target), r.loaded, r.loaded_rows, [], r.doubt, past[-1] if past else None),
-            past,
-        )
-        for r, past in found
-    ]
+    found = []
+    for name, r in registry.read(db).items():
+        if not r.spec.settings.pushes:
+            past = verdicts.history(db, name, runs)
+            last = past[-1] if past else None
+            found.append((TableStatus(name, "", r.loaded, r.loaded_rows, [], r.doubt, last, r.cut_at, ""), past))
+    return found
 
 
 def gap(bucket: Bucket, measure: str) -> Decimal:
