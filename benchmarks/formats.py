@@ -5,7 +5,7 @@ import contextlib
 from benchmarks import measure, workload
 from benchmarks.peers import debezium
 from tests.support.registry import StandIn, as_avro
-from tieout.kafka.publish import publish
+from tieout.kafka.publish import Publisher
 from tieout.messages import StoredRecord
 
 TYPES = 'types = { amount = "decimal(2)", vat = "decimal(2)", doc_date = "date" }'
@@ -32,7 +32,7 @@ def run(bench):
         in_avro = f"{avro.name}.avro"
         p.cluster.create(in_avro, measure.PARTITIONS)
         records = (as_avro(registry, record) for record in connector.records("docs", total))
-        publish(p.config, [[StoredRecord(in_avro, record.key(), record.value()) for record in records]])
+        Publisher(p.config).publish(StoredRecord(in_avro, r.key(), r.value(), None, r.partition()) for r in records)
         read(avro, in_avro, f'[registry]\nurl = "{registry.url}"')
 
         def ours(label, pipeline, topic):

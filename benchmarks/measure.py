@@ -59,7 +59,7 @@ def rate(done, total):
         count, now = done(), time.perf_counter()
         if count > last:
             first, began, last, moved = first or count, began or now, count, now
-        assert now - (moved or called) < 120, f"it has stopped at {last:,} of {total:,}"
+        assert now - (moved or called) < 60, f"it has stopped at {last:,} of {total:,}"
     return (last - first) / (moved - began) if last > first else last / (moved - called)
 
 
@@ -104,7 +104,9 @@ def consume(p, topic, total, consumers=1, env=None):
     progress = f"select coalesce(sum(next_offset), 0)::bigint from {p.state}.progress where topic = %s"
     try:
         cluster = p.cluster
-        eventually(lambda: _shares(cluster, p.name, topic), [PARTITIONS // consumers] * consumers)
+        shares = eventually(lambda: _shares(cluster, p.name, topic, consumers), seconds=30)
+        if max(shares) > PARTITIONS / consumers:
+            print(f"  the {consumers} consumers were given {shares} of the topic's partitions", flush=True)
         p.target(f"delete from {p.state}.halts")
         return rate(lambda: p.target.one(progress, topic), total), [peak_megabytes(process) for process in processes]
     except AssertionError as error:
@@ -117,10 +119,12 @@ def consume(p, topic, total, consumers=1, env=None):
             process.wait()
 
 
-def _shares(cluster, group, topic):
+def _shares(cluster, group, topic, consumers):
+    """How many of the topic's partitions each consumer has, or None while the group is still settling."""
     described = cluster._admin.describe_consumer_groups([group])[group]
-    members = [] if described.exception() else described.result().members
-    return [sum(held.topic == topic for held in member.assignment.topic_partitions) for member in members]
+    held = [] if described.exception() else [m.assignment.topic_partitions for m in described.result().members]
+    shares = [sum(partition.topic == topic for partition in each) for each in held]
+    return shares if len(held) == consumers and all(held) and sum(shares) == PARTITIONS else None
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
 """FastStream with an inbox table: BROKER TOPIC DSN COUNT. Prints its events a second.
 
-It has a worker for each partition, which is the most that keeps a key's order, with asyncpg and uvloop, and no logging
+It has a worker for each partition, which is the most that keeps a key's order, with asyncpg and uvloop, and no access log
 or validation. The inbox makes redelivery harmless, so offsets are committed only now and then.
 """
 
 import asyncio
+import logging
 import sys
 import time
 import uuid
@@ -15,10 +16,18 @@ from faststream import AckPolicy
 from faststream.kafka import KafkaBroker
 
 WORKERS = 4
+log = logging.getLogger()
+log.setLevel(logging.ERROR)
+
+
+async def parse(record, original):
+    """FastStream's parser fails on a header that is null, as `traceparent` is for an event that is not traced."""
+    record.headers = [(name, value) for name, value in record.headers if value is not None]
+    return await original(record)
 
 
 async def main(servers, topic, dsn, count):
-    broker = KafkaBroker(servers, logger=None, apply_types=False, serializer=None)
+    broker = KafkaBroker(servers, logger=log, parser=parse, apply_types=False, serializer=None)
     connections = [await asyncpg.connect(dsn) for _ in range(WORKERS)]
     times, finished = [], asyncio.Event()
 
@@ -48,7 +57,7 @@ async def main(servers, topic, dsn, count):
             finished.set()
 
     await broker.start()
-    await asyncio.wait_for(finished.wait(), 300)
+    await asyncio.wait_for(finished.wait(), 10 + count / 100)
     warm = count // 5
     print((count - 1 - warm) / (times[count - 1] - times[warm]))
     await broker.stop()
