@@ -106,7 +106,7 @@ def test_the_cursor_stays_until_kafka_has_taken_the_rows(p):
     limit(100)
     p.source("insert into memo (body) values (repeat('x', 1000))")
     sent, error = poll_once(p)
-    assert (sent, "Kafka did not take a message" in error, "cannot be polled" in p.problems()) == (0, True, True)
+    assert (sent, error[:28], "cannot be polled" in p.problems()) == (0, "Kafka did not take a message", True)
     limit(1_000_000)
     assert poll_once(p) == (1, "")
 
