@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-ops lint chaos bench
+.PHONY: demo test test-long test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
@@ -12,6 +12,9 @@ test: lint
 	scripts/need 'command -v openssl' openssl
 	scripts/need 'command -v chromium' chromium
 	$(BIN)/pytest -n 3
+
+test-long: .venv/ready
+	$(BIN)/pytest -n 2 -m long
 
 test-ops: .venv/ready
 	scripts/ops-tools

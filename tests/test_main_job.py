@@ -1,4 +1,4 @@
-"""The guarantees, end to end through Debezium and Kafka."""
+"""The guarantees, end to end through Kafka, and over both Debezium and the relay."""
 
 import signal
 import threading
@@ -16,6 +16,20 @@ def pay(event, tx):
     tx.execute("insert into paid (key, n) values (%s, %s)", (event.key, event.payload["n"]))
 """
 PAID = "create table paid (at serial, key text, n int)"
+# `make test` runs these over the relay, and `make test-long` the rest, in which the publisher has little part.
+OF_THE_PUBLISHER = ("test_every_type", "test_rows_and_events", "test_consumers_come_and_go", "test_a_killed_consumer")
+
+
+def pytest_generate_tests(metafunc):
+    name = metafunc.function.__name__
+    relay = pytest.param("relay", marks=() if name.startswith(OF_THE_PUBLISHER) else pytest.mark.long)
+    metafunc.parametrize("publisher", ["debezium"] if "killed_connect" in name else ["debezium", relay])
+
+
+@pytest.fixture
+def p(p, publisher):
+    p.relay = publisher == "relay"
+    return p
 
 
 def payments(p, first, last):

@@ -98,6 +98,7 @@ class _Run:
         traffic.terminate()
         traffic.wait()
         self.tieout("run", "--until-idle")
+        self.edit_on_both_sides()
         _step("Someone edits the replica by hand: a sign flips, a status changes, a document goes")
         _query(self.target, _DAMAGE)
         self.tieout("reconcile", "documents", expect=1)
@@ -116,6 +117,18 @@ class _Run:
             server.ensure_database(_DATABASE)
             _query(server.dsn(_DATABASE), (files / script).read_text(encoding="utf-8"))
 
+    def edit_on_both_sides(self) -> None:
+        _step("Accounting corrects the VAT of an invoice while the till marks it paid, with clocks that disagree")
+        _query(self.source, "update invoices set vat = 21.005, updated_at = now() - interval '1 hour' where id = 1")
+        _query(self.target, "update till_bills set paid = true, updated_at = now() + interval '1 hour' where id = 1")
+        self.tieout("run", "--until-idle", quiet=True)
+        for side, dsn, select in (
+            ("ERP", self.source, "vat, paid from invoices"),
+            ("till", self.target, "tax, paid from till_bills"),
+        ):
+            ((vat, paid),) = _query(dsn, f"select {select} where id = 1")
+            typer.echo(f"  in the {side + ':':<6}VAT {vat}, {'paid' if paid else 'not paid'}")
+
     def watch(self, seconds: int) -> None:
         counts = "select (select count(*) from documents), (select count(*) from payments)"
         for _ in range(seconds):
@@ -132,7 +145,8 @@ class _Run:
         paid = """select counterparty_id, sum(p.amount), count(*)
                   from payments p join documents d on d.id = document_id group by 1"""
         pairs = {table: (f"select * from {table}",) * 2 for table in _TABLES} | {
-            "balances": (paid, "select * from balances")
+            "balances": (paid, "select * from balances"),
+            "invoices": ("select id, round(vat, 2), paid from invoices", "select id, tax, paid from till_bills"),
         }
         differing = 0
         for name, (origin, copy) in pairs.items():

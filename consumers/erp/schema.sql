@@ -33,3 +33,12 @@ insert into documents (document_type, doc_date, counterparty_id, account_id, amo
 select case when n % 20 = 0 then 'credit_note' else 'invoice' end, current_date - n % 90, 1 + n % 200, 4000 + n % 5,
        n * 37 % 90000 / 10.0, n * 37 % 90000 / 50.0
 from generate_series(1, 20000) as n;
+
+-- The till edits these too. Accounting owns the VAT, and the till the payment.
+create table invoices (
+    id integer primary key,
+    vat numeric(14, 4) not null,
+    paid boolean not null default false,
+    updated_at timestamptz not null default now()
+);
+insert into invoices (id, vat) select n, n * 2.1 from generate_series(1, 100) as n;

@@ -97,11 +97,13 @@ class Pipeline:
         self.env = stack.env() | {"TIEOUT_SOURCE_DSN": self.source.dsn, "TIEOUT_TARGET_DSN": self.target.dsn}
         self.state, self.capture = f"tieout_state_{self.name}", f"tieout_capture_{self.name}"
         self.processes = []
+        self.relay = False
         self.connectors = [f"tieout-{self.name}", f"tieout-{self.name}.wal", f"tieout-{self.name}-back"]
         self.topics = [f"{self.name}.changes", f"{self.name}.events"]
 
     def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True, relay=False):
         """Write tieout.toml: `top` goes above the first section, and `sections` below the services'."""
+        relay = relay or self.relay
         if handlers is not None:
             (self.folder / "handlers.py").write_text("import tieout\napp = tieout.App()\n" + textwrap.dedent(handlers))
         parts = [

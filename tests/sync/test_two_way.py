@@ -46,9 +46,8 @@ def written(p):
 
 
 def logged(p):
-    return sorted(
-        (c.side, c.key[0], c.field or c.action, c.value, c.owner_value) for c in conflicts.lines(p.config, limit=10**6)
-    )
+    lines = conflicts.lines(p.config, limit=10**6)
+    return sorted(((c.side, c.key[0], c.field or c.action, c.value, c.owner_value) for c in lines), key=lambda c: c[:3])
 
 
 def test_both_edits_of_one_row_stand_whatever_updated_at_says_and_traffic_then_stops(p):

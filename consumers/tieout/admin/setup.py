@@ -72,7 +72,10 @@ class Setup:
         """Refuse whatever can be foreseen, and return what would be done in the target."""
         config, source, target = self.config, self.source, self.target
         if self.cluster:
-            inputs.require_topics(config, self.cluster, [*config.subscribed_topics, *config.foreign_topics])
+            # Two services may subscribe to each other, and one of them must be first. `run` insists on the other.
+            inputs.require_topics(
+                config, self.cluster, [*config.subscribed_topics * (not config.captures), *config.foreign_topics]
+            )
             if "topics" not in self.parts:
                 inputs.require_topics(config, self.cluster, config.polled_topics)
         if target:
@@ -225,7 +228,11 @@ class Setup:
             before = registry.read(target) if self._had_state else {}
             steps = replicas.sync(self.config, self.source, target, self.tables, self.adopt)
             if self.cluster:
-                inputs.follow_new(self.config, self.cluster, target)
+                absent = set(self.config.subscribed_topics) - set(self.cluster.topics(self.config.subscribed_topics))
+                inputs.follow_new(self.config, self.cluster, target, absent)
+                steps += [
+                    f"leave {name} for later: Kafka has no such topic until its publisher is set up" for name in absent
+                ]
             if self.source and self.config.captures and (health := capture.health(self.source)):
                 target.run("update @.pipeline set source = $1 where source is null", health.identity)
         for step in steps:

@@ -1,5 +1,7 @@
 """The topics that a pipeline reads, and whether they still are what its progress refers to."""
 
+from collections.abc import Collection
+
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, nearest
 from tieout.kafka.cluster import Cluster, Topic
@@ -32,11 +34,11 @@ def follow(cluster: Cluster, target: Database, topic: Topic, *, from_end: bool =
     progress.begin(target, topic.name, topic.id, {number: offset for (_, number), offset in offsets.items()})
 
 
-def follow_new(config: Config, cluster: Cluster, target: Database) -> None:
+def follow_new(config: Config, cluster: Cluster, target: Database, absent: Collection[str] = ()) -> None:
     """Follow new topics from their oldest message. What a table's own log topic holds, its first load will bring."""
     followed = {row.topic for row in progress.read(target)}
     logged = set(registry.marked_topics(target, config)) - set(config.own_topics)
-    new = [name for name in registry.input_topics(target, config) if name not in followed]
+    new = [name for name in registry.input_topics(target, config) if name not in (*followed, *absent)]
     for topic in require_topics(config, cluster, new).values():
         follow(cluster, target, topic, from_end=topic.name in logged)
 

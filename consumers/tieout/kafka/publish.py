@@ -39,8 +39,8 @@ class Publisher:
             for count, record in enumerate(records, 1):  # noqa: B007
                 self._produce(producer, record)
             producer.flush()
-        except KafkaException as error:
-            self._note(error.args[0], None)
+        except (KafkaException, SystemError) as error:  # the second wraps a fatal error that met a delivery report
+            self._note((error.__cause__ or error).args[0], None)
         except BaseException:
             producer.purge()
             raise

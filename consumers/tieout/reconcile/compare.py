@@ -28,6 +28,7 @@ _MOST_NAMED_BUCKETS = 50_000  # with more than this differing, every row is list
 _SPOOL_BYTES = 4_000_000
 _PAGE_KEYS = 5000
 _REPORT_SECONDS = 5
+_LONGEST_STEP = 10  # one that takes longer has been waiting for the stream, and not working
 
 
 class Stopped(TieoutError):
@@ -50,7 +51,7 @@ class Pace:
         self._reported = time.monotonic()
 
     def step(self, began: float, progress: str) -> None:
-        if self.stop.wait((time.monotonic() - began) * (1 / self._duty - 1)):
+        if self.stop.wait(min(time.monotonic() - began, _LONGEST_STEP) * (1 / self._duty - 1)):
             raise Stopped("The reconciliation was stopped.")
         if time.monotonic() - self._reported > _REPORT_SECONDS:
             self._reported = time.monotonic()
