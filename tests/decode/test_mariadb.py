@@ -5,14 +5,14 @@ import httpx
 from tests.decode.built import decoder
 from tests.support import debezium
 from tests.support import debezium_types as every
-from tests.support.pipeline import eventually
+from tests.support.pipeline import KAFKA, eventually
 from tests.support.registry import as_avro
 from tieout.messages import split_log_version
 from tieout.pg.db import Database
 from tieout.registry import Registry
 
 
-def test_every_type_is_decoded_as_postgres_prints_it(p, maria, registry):
+def test_every_type_is_decoded_as_postgres_prints_it_and_reconciles_with_its_table(p, maria, registry):
     every.create(maria, every.MARIADB)
     expected = every.fill_mariadb(maria, 1)
     connector = debezium.mariadb(p, maria, ["every_type"])
@@ -32,6 +32,14 @@ def test_every_type_is_decoded_as_postgres_prints_it(p, maria, registry):
         p.target(f"insert into copy values ({', '.join(['%s'] * len(columns))})", *image.values())
     with Database(p.target.dsn, "target", "none") as db:
         assert db.column("select hstore_to_json(hstore(copy)) from copy order by id") == expected
+
+    p.env["TIEOUT_SOURCE_DSN"] = maria.url
+    table = f'[tables.every_type]\ntopic = "{connector.topics["every_type"]}"\ntypes = {{ c_time_6_ = "time_us" }}'
+    p.configure(f'[reconcile]\nsettle = "100ms"\n{table}', stream=KAFKA).setup().drain()
+    maria("set sql_log_bin = 0; update every_type set c_bit_10_ = 6 where id = 1; delete from every_type where id = 2")
+    (verdict,) = p.json("reconcile", "--repair")["tables"]
+    assert [verdict[name] for name in ("verdict", "missing", "changed", "extra")] == ["repaired", 0, 1, 1]
+    assert p.target("select c_bit_10_ from every_type where id <= 2") == [("0000000110",)]
 
 
 def test_order_survives_binlog_rollover_and_a_change_sent_again_keeps_its_id(p, maria):
