@@ -68,7 +68,7 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     shapes = [table.shape for table in tables]
     requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
-        replicas.sync(config, source, target, tables, unfit=unfit)
+        replicas.sync(config, source if config.source else None, target, tables, unfit=unfit)
     return unfit
 
 
