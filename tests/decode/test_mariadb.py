@@ -38,7 +38,11 @@ def test_every_type_is_decoded_as_postgres_prints_it_and_reconciles_with_its_tab
     p.configure(f'[reconcile]\nsettle = "100ms"\n{table}', stream=KAFKA).setup().drain()
     maria("set sql_log_bin = 0; update every_type set c_bit_10_ = 6 where id = 1; delete from every_type where id = 2")
     (verdict,) = p.json("reconcile", "--repair")["tables"]
-    assert [verdict[name] for name in ("verdict", "missing", "changed", "extra")] == ["repaired", 0, 1, 1]
+    found = [(one["key"], one["kind"], list(one["columns"])) for one in verdict["differences"]]
+    assert (verdict["verdict"], sorted(found)) == (
+        "repaired",
+        [(["1"], "changed", ["c_bit_10_"]), (["2"], "extra", [])],
+    )
     assert p.target("select c_bit_10_ from every_type where id <= 2") == [("0000000110",)]
 
 
