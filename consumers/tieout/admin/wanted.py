@@ -2,7 +2,7 @@
 
 import contextlib
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import msgspec
@@ -122,9 +122,11 @@ def _ask(
         raise ConfigError(
             f"[tables.{name}] names {column!r}, which its source does not have.{nearest(column, columns)}"
         )
-    return _described(
-        target, name, settings, Description(tuple(({**columns} | settings.types).items()), key), replica, "source"
-    )
+    types: Mapping[str, str | None] = settings.types
+    if settings.topic:  # its `types` name encodings, and its messages know what the connector has made of a column
+        types = dict(found.columns) if (found := _describe(config, name, settings)) else {}
+    typed = tuple((column, types.get(column) or type) for column, type in columns.items())
+    return _described(target, name, settings, Description(typed, key), replica, "source")
 
 
 def _describe(config: Config, name: str, settings: Settings) -> Description | None:
