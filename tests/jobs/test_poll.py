@@ -61,6 +61,13 @@ def test_a_late_commit_is_not_lost_even_with_no_overlap_and_no_right_to_see_its_
     assert p.source("select from pg_namespace where nspname like 'tieout%'") == []
 
 
+def test_a_row_without_a_stamp_is_polled(p):
+    p.source(MEMO)
+    poll_once(polled(p, BY_TIME))
+    p.source("insert into memo (updated_at) values (null)")
+    assert [poll_once(p), poll_once(p)] == [(1, ""), (0, "")]
+
+
 def test_a_restart_among_rows_of_one_timestamp_skips_none_and_repeats_none(p, monkeypatch):
     """Field case 18."""
     p.source(MEMO)

@@ -73,6 +73,9 @@ def test_a_copy_of_mariadb_is_reconciled_with_no_kafka(p, maria):
     assert verdicts(p) == {"docs": ("diverged", 1, 1, 1)}
     assert verdicts(p, repair=True, delete_unknown=True) == {"docs": ("repaired", 1, 1, 1)}
     assert notes(p) == dict.fromkeys("abcd", "right")
+    maria("set sql_mode = ''; insert into docs (id, at) values ('e', '2024-00-15')")
+    assert "2024-00-15" in p.cli("reconcile", "--repair", status=1)
+    assert len(notes(p)) == 4
 
 
 def test_odata_is_loaded_followed_and_repaired_and_its_outage_deletes_nothing(p, odata):

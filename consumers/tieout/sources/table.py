@@ -85,6 +85,12 @@ class PostgresSource(CursorSource):
             if count < _PAGE_ROWS * 10:
                 return
 
+    def unstamped(self) -> Iterator[list[Row]]:
+        shape, cursor = self._shape, self.settings.cursor or ""
+        if self._log.shape.column(cursor).nullable:
+            select = f"select {quote_all(shape.names)} from {catalog.qualified(shape)} where {quote(cursor)} is null"
+            yield from self._pages(select, [], shape.names)
+
     def _pages(self, select: str, parameters: list[Any], names: list[str]) -> Iterator[list[Row]]:
         page: list[Row] = []
         size = 0
