@@ -69,7 +69,7 @@ class Confirmer:
         """Rows cannot be fetched one by one. So all are read once more, and then the stream catches up once."""
         self._await_pushes()
         poll = polls.read(self.target.db).get(self.replica.id)
-        stage.fill()
+        stage.fill(poll)
         if self.fenced and self._pass_fence():
             self._horizon = log_version(poll.position + 1 if poll else 0, 0, 0)
 

@@ -10,6 +10,7 @@ from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
 from tieout.source import Key, Row, Source
 from tieout.sources import literals, opening
+from tieout.store.polls import Poll
 from tieout.tables import Table
 
 _CHUNK = 10_000
@@ -25,8 +26,9 @@ class Stage:
             for column in table.source.columns
         }
 
-    def fill(self, keys: Sequence[Key] = ()) -> None:
-        """With every row, or with at least these."""
+    def fill(self, poll: Poll | None, keys: Sequence[Key] = ()) -> None:
+        """With every row, or with at least these. Files are read as far as `poll` has taken them."""
+        self._source.cursor = msgspec.json.decode((poll and poll.cursor) or "null")
         columns = ", ".join(f"{quote(name)} {type}" for name, type in self._types.items())
         self.db.run(f"discard temp; create temp table {self._name} ({columns})")
         with opening.blaming(self.table.name):

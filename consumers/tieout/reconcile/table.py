@@ -13,6 +13,7 @@ import msgspec
 import psycopg
 from msgspec import Struct
 
+from tieout import fence
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import TieoutError, counted
@@ -126,11 +127,12 @@ class Reconciler:
         if replica.spec.source.origin == "catalog" and not replica.spec.source.is_view:
             self._compare(replica, verdict, request, None)
             return
+        if replica.spec.settings.capture == "file" and self.config.kafka and fence.consumers(self.target):
+            fence.await_polls(self.target, [replica], self.stop)  # a file counts only once it is taken
         with closing(opening.of(self.config, replica.spec, self.source)) as source, closing(self._staging):
             poll = polls.read(self.target).get(replica.id)
-            source.cursor = msgspec.json.decode((poll and poll.cursor) or "null")
             stage = Stage(self._staging, replica.spec, source)
-            stage.fill(request.keys)
+            stage.fill(poll, request.keys)
             if poll and poll.spared and not request.mass_delete:
                 request = msgspec.structs.replace(request, refusal=_CUT_SHORT)
             self._compare(replica, verdict, request, stage)
