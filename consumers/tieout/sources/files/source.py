@@ -87,16 +87,20 @@ class FileSource(Source):
             raise Refused(f"{worst}{others}")
 
     def scan(self) -> Iterator[Row]:
-        history = msgspec.convert(self.cursor or {}, History)
+        cursor = self.cursor
+        for page in () if cursor else self.poll(None):  # with no stream, by the files that a first poll would take
+            cursor = page.cursor or cursor
+        history = msgspec.convert(cursor or {}, History)
         if history.base < 0:
             since = f" within the last {KEPT:,} files" * history.forgot
             raise TieoutError(
                 f"A full export is needed to compare {self.name}, and none has been taken{since}. "
-                "Put one where file.snapshots points, and run: tieout run"
+                "Put one where file.snapshots points, for `tieout run` to take."
             )
         snapshot, *increments = history.taken[history.base :]
         drop = self._present(snapshot)
-        if not (history.complete or drop.done):
+        unproven = not (self.cursor or history.base)  # the replica may well have rows that a lone file has lost
+        if not self._is_sealed(drop) and (unproven or not history.complete):
             raise TieoutError(
                 f"A full export is needed to compare {self.name}, and {drop.name} may be cut short. "
                 f"If it is complete, create the file {drop.name}.done."
@@ -148,10 +152,13 @@ class FileSource(Source):
                 with contextlib.suppress(Refused):
                     self._try(History(), drops[at])
                     good += 1
-                    if good == 2 or drops[at].done or grid(Path(drops[at].name), self.settings.file).sealed:
+                    if good == 2 or self._is_sealed(drops[at]):
                         log.info("Starting from %s, after %s.", drops[at].name, counted(at, "older file"))
                         return drops[at:]
         return drops
+
+    def _is_sealed(self, drop: Drop) -> bool:
+        return drop.done or drop.accept or grid(Path(drop.name), self.settings.file).sealed
 
     def _circumstances(self, history: History, drop: Drop) -> tuple[Drop, Drop | None]:
         """A snapshot's verdict outlasts the increments that follow it."""
