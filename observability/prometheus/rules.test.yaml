@@ -360,3 +360,102 @@ tests:
             exp_annotations:
               summary: "40 rows of documents were repaired, over three times the week's average."
               runbook_url: docs/runbook.md#tieoutrepairedrowsjump
+
+  - name: TieoutConflicts fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_conflicts{pipeline="erp", instance="a"}', values: 0x14 3x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutConflicts, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutConflicts
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning}
+            exp_annotations:
+              summary: "Open conflicts: 3."
+              runbook_url: docs/runbook.md#tieoutconflicts
+
+  - name: TieoutContendedKeys fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_contended_keys{pipeline="erp", instance="a"}', values: 0x14 12x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutContendedKeys, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutContendedKeys
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning}
+            exp_annotations:
+              summary: "Both sides changed 12 keys at about the same time."
+              runbook_url: docs/runbook.md#tieoutcontendedkeys
+
+  - name: TieoutSidesSkew fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_clock_skew_seconds{pipeline="erp", instance="a", database="source"}', values: 0x14 3x25}
+      - {series: 'tieout_clock_skew_seconds{pipeline="erp", instance="a", database="target"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutSidesSkew, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutSidesSkew
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning}
+            exp_annotations:
+              summary: "The clocks of the source and the target are 3s apart."
+              runbook_url: docs/runbook.md#tieoutsidesskew
+
+  - name: TieoutSinkBehind fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_sink_age_seconds{pipeline="erp", instance="a", sink="crm"}', values: 0x14 600x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutSinkBehind, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutSinkBehind
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning, sink: crm}
+            exp_annotations:
+              summary: "A call to crm has waited for 10m 0s."
+              runbook_url: docs/runbook.md#tieoutsinkbehind
+
+  - name: TieoutPollOverdue fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_poll_overdue_seconds{pipeline="erp", instance="a", table="prices"}', values: 0x14 60x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutPollOverdue, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutPollOverdue
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: critical, table: prices}
+            exp_annotations:
+              summary: "prices has been silent for too long."
+              runbook_url: docs/runbook.md#tieoutpolloverdue
+
+  - name: TieoutProcessesStuck fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_processes{pipeline="erp", instance="a", state="stuck"}', values: 0x14 2x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutProcessesStuck, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutProcessesStuck
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: critical}
+            exp_annotations:
+              summary: "Stuck processes: 2."
+              runbook_url: docs/runbook.md#tieoutprocessesstuck
+
+  - name: TieoutUnansweredCommands fires once its condition has come, and not before
+    interval: 1m
+    input_series:
+      - {series: 'tieout_unanswered_commands{pipeline="erp", instance="a"}', values: 0x14 4x25}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: TieoutUnansweredCommands, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TieoutUnansweredCommands
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: critical}
+            exp_annotations:
+              summary: "Commands with no reply in time: 4."
+              runbook_url: docs/runbook.md#tieoutunansweredcommands

@@ -194,3 +194,61 @@ groups:
         annotations:
           summary: "{{ $value }} rows of {{ $labels.table }} were repaired, over three times the week's average."
           runbook_url: docs/runbook.md#tieoutrepairedrowsjump
+
+  - name: tieout-sync
+    rules:
+      - alert: TieoutConflicts
+        expr: sum by (pipeline) (max by (pipeline, direction) (tieout_conflicts)) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Open conflicts: {{ $value }}."
+          runbook_url: docs/runbook.md#tieoutconflicts
+
+      - alert: TieoutContendedKeys
+        expr: max by (pipeline) (tieout_contended_keys) >= 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Both sides changed {{ $value }} keys at about the same time."
+          runbook_url: docs/runbook.md#tieoutcontendedkeys
+
+      - alert: TieoutSidesSkew
+        expr: |
+          abs(max by (pipeline) (tieout_clock_skew_seconds{database="source"})
+              - max by (pipeline) (tieout_clock_skew_seconds{database="target"})) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clocks of the source and the target are {{ $value | humanizeDuration }} apart."
+          runbook_url: docs/runbook.md#tieoutsidesskew
+
+      - alert: TieoutSinkBehind
+        expr: max by (pipeline, sink) (tieout_sink_age_seconds) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "A call to {{ $labels.sink }} has waited for {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbook.md#tieoutsinkbehind
+
+      - alert: TieoutPollOverdue
+        expr: max by (pipeline, table) (tieout_poll_overdue_seconds) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} has been silent for too long."
+          runbook_url: docs/runbook.md#tieoutpolloverdue
+
+      - alert: TieoutProcessesStuck
+        expr: max by (pipeline) (tieout_processes{state="stuck"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Stuck processes: {{ $value }}."
+          runbook_url: docs/runbook.md#tieoutprocessesstuck
+
+      - alert: TieoutUnansweredCommands
+        expr: max by (pipeline) (tieout_unanswered_commands) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Commands with no reply in time: {{ $value }}."
+          runbook_url: docs/runbook.md#tieoutunansweredcommands

@@ -62,7 +62,11 @@ def test_grafana_is_provisioned_with_the_dashboard_and_its_data_source():
 
 
 def test_every_series_that_a_rule_or_a_panel_names_exists(p, background, tmp_path):
-    consumer = Watched(shop(p, '[reconcile]\nschedule = "3s"\nrepair = false'))
+    for db in (p.source, p.target):
+        db("create table shared (id int primary key); create table polled (id int primary key)")
+    sections = '[tables.shared]\nowners = { rows = "source" }\n[tables.polled]\ncapture = "poll"\ninterval = "1s"\n'
+    consumer = Watched(shop(p, sections + '[reconcile]\nschedule = "3s"\nrepair = false'))
+    p.target(f"insert into {p.state}.queue (sink, key, payload) values ('crm', '1', 'null')")
     config = read_yaml(CONFIG) | {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "alerting": {}}
     (job,) = config["scrape_configs"]
     del job["dns_sd_configs"]  # only Compose's network has that name

@@ -16,7 +16,7 @@ def running():
     kept = os.environ.get("TIEOUT_TEST_STACK")
     stack = Stack(Path(kept or tempfile.mkdtemp(prefix="tieout-test-")))
     try:
-        with turn(stack, alone=True):
+        with turn(stack, alone=False):
             jars.debezium("mariadb")
             stack.up()
         yield stack

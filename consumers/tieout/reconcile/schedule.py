@@ -30,7 +30,7 @@ def of_table(settings: Reconcile, table: Table) -> Reconcile:
     Where both sides write, a difference may be someone's work, and is not mended unasked.
     """
     own, hourly = table.settings.reconcile, table.settings.kind == "poll" or table.settings.owners is not None
-    every = own.every or ("1h" if hourly and settings.schedule == Reconcile().schedule else settings.schedule)
+    every = own.every or ("1h" if hourly and settings.is_cron else settings.schedule)
     repair = settings.repair and not table.settings.owners if own.repair is None else own.repair
     return msgspec.structs.replace(settings, schedule=every, repair=repair)
 
