@@ -26,7 +26,8 @@ def opened():
     with contextlib.ExitStack() as stack:
 
         def open(name, url, wanted=None, **settings):
-            source = stack.enter_context(contextlib.closing(SqlSource(name, Settings(**settings), url)))
+            capture = "trigger" if "topic" in settings else "poll"
+            source = stack.enter_context(contextlib.closing(SqlSource(name, Settings(capture, **settings), url)))
             columns, source.key = source.describe()
             source.types = {name: type.partition("(")[0] for name, type in columns.items()} | (wanted or {})
             return source

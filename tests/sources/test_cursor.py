@@ -23,7 +23,9 @@ class Simulated(CursorSource):
     key = ("id",)
 
     def __init__(self, type=ZONED, shows="starts", now=AUTUMN, **settings):
-        super().__init__("t", Settings(**{"cursor": "at", "overlap": "1m", "timezone": "Europe/Riga"} | settings))
+        super().__init__(
+            "t", Settings("poll", **{"cursor": "at", "overlap": "1m", "timezone": "Europe/Riga"} | settings)
+        )
         self.type, self.shows, self.now = type, shows, now
         self.rows, self.log, self.open, self.copy = {}, [], {}, {}
         self.numbers, self.saved, self.reads, self.meanwhile = itertools.count(1), None, 0, lambda: None

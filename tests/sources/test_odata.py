@@ -30,7 +30,7 @@ def opened(odata):
 
         def open(name="Docs", service=None, **settings):
             given = config.OData(**{"url": odata.url, "rate": 1e6, "page_size": 20} | (service or {}))
-            source = stack.enter_context(contextlib.closing(ODataSource(name, Settings(**settings), given)))
+            source = stack.enter_context(contextlib.closing(ODataSource(name, Settings("odata", **settings), given)))
             source.types, source.key = source.describe()
             return source
 
