@@ -30,10 +30,12 @@ def run(bench):
 
         def theirs(label, topic, total):
             measure.rewind(reader)
+            paused = sink.paused()
             with sink.writing(reader, topic, flattened=label == FLAT) as done:
                 speed = measure.rate(done, total)
             workload.check(reader)
-            return {label: speed, WORKER: sink.megabytes()}
+            share = (sink.paused() - paused) * speed / total
+            return {label: speed, WORKER: sink.megabytes(), "the sink's share of time in garbage collection": share}
 
         contenders = [
             lambda: {LIMIT: limit.rate(p, blocks, count)},

@@ -91,13 +91,13 @@ class Life:
 
     def reconcile(self):
         p = self.p
-        self.command("reconcile")
         p.target("update docs0 set amount = -1 where ctid = any (array(select ctid from docs0 limit 100))")
         report = self.command("reconcile", "--repair", "--json", label="reconcile --repair")
         self.command("reconcile", "--undo", json.loads(report[report.index("{") :])["run"], label="reconcile --undo")
         assert p.target.one("select count(*) from docs0 where amount = -1") == min(self.rows, 100)
         self.command("explain", "docs0", *self.input.key, status=None, label="explain")
         self.command("rederive", "docs0", label="rederive")
+        self.command("reconcile")
         self.input.check(p)
 
     def emit(self, type):

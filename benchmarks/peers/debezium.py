@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 
 from confluent_kafka import Consumer, TopicPartition
@@ -45,7 +46,6 @@ SINK = {
     "consumer.override.max.poll.records": "5000",
     "consumer.override.heartbeat.interval.ms": "100",  # so that the second task gets its share at once
 }
-HEAP = "512m"
 
 
 def stream(p, settings):
@@ -85,7 +85,7 @@ def sink(bench, *, offsets_every_ms=100):
         yield None
         return
     with bench.pipeline() as p:
-        worker = Sink(p, plugin, offsets_every_ms)
+        worker = Sink(p, plugin, bench.options.sink_heap, offsets_every_ms)
         try:
             worker.launch()
             worker.learn_schemas(p)
@@ -96,14 +96,22 @@ def sink(bench, *, offsets_every_ms=100):
 
 
 class Sink(Worker):
-    def __init__(self, p, plugin, offsets_every_ms):
+    def __init__(self, p, plugin, heap, offsets_every_ms):
         super().__init__(p.folder, free_port(), p.stack.brokers, "sink")
-        self._plugin, self.heap = plugin.resolve(), HEAP
+        self._plugin, self.heap = plugin.resolve(), heap
         self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": offsets_every_ms}
         self.settings |= {f"{store}.storage.topic": f"{p.name}.{store}" for store in ("config", "offset", "status")}
 
     def plugins(self):
         return [self._plugin]
+
+    def java(self, heap, *arguments):
+        return super().java(heap, f"-Xlog:gc:file={self.folder / 'gc.log'}", *arguments)
+
+    def paused(self):
+        """Seconds of garbage collection so far, which show whether its heap is too small."""
+        pauses = re.findall(r"Pause.* ([0-9.]+)ms", (self.folder / "gc.log").read_text())
+        return sum(map(float, pauses)) / 1000
 
     def learn_schemas(self, p):
         """Take them from one real record, for `schema.content`, which spares the sink a schema in every message."""
