@@ -1,8 +1,5 @@
 """The console over HTTP: its guards, its actions on groups, and what it shows in an outage."""
 
-import html
-import re
-
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
@@ -18,17 +15,6 @@ def credit(event, tx):
     tx.execute("insert into done values (%s, %s)", [event.key, int(event.payload["amount"])])
 """
 TOKEN = "a-token-of-the-test's-own"
-
-
-def crawl(served):
-    """Every page that links lead to, by its address."""
-    pages, queue = {}, [served.url + "/"]
-    for address in queue:
-        if address not in pages:
-            pages[address] = served.get(address)
-            links = re.findall(r'<a [^>]*href="(/[^"#]*)', pages[address].text)
-            queue += [served.origin + html.unescape(link) for link in links]
-    return pages
 
 
 @pytest.fixture
@@ -56,7 +42,7 @@ def test_groups_are_previewed_and_only_what_was_previewed_is_touched(p, direct, 
     group = {"state": "dead", "stream": "aggregate order", "cause": cause}
     p.target(f"update {p.state}.held set trace_id = 'abc123' where id = 1")
     with console(p, "--traces", "https://jaeger.example/trace/") as served:
-        pages = "".join(page.text for page in crawl(served).values())
+        pages = "".join(page.text for page in served.crawl().values())
         assert conninfo_to_dict(p.target.dsn)["password"] not in pages
         assert "<b>&" not in pages
         assert "&lt;b&gt;&amp;" in pages
@@ -134,7 +120,7 @@ def test_it_opens_with_kafka_and_the_source_away(p, parked):
         assert "ValueError" in served.read("/letters")
         eventually(lambda: "no answer from the source or Kafka" in served.read("/"))
         assert "Cannot connect to the source" in served.read("/reconciliation/row", 503, table="t", key=1)
-        assert "source-secret" not in "".join(page.text for page in crawl(served).values())
+        assert "source-secret" not in "".join(page.text for page in served.crawl().values())
 
 
 def test_a_pipeline_with_no_stream_is_repaired_and_put_back(p):
@@ -146,7 +132,7 @@ def test_a_pipeline_with_no_stream_is_repaired_and_put_back(p):
         assert "Nothing has been reconciled yet" in served.read("/reconciliation")
         assert "1 table repaired" in words(served.post("/reconciliation/repair"))
         p.assert_agrees("t")
-        assert any("/row?" in address for address in crawl(served))
+        assert any("/row?" in address for address in served.crawl())
         assert "present" in served.read("/search", q="1, a/b?")
         assert "Nothing was found" in served.read("/search", q="x, y")
         assert "1 row put back" in words(served.post("/reconciliation/undo", run=1))

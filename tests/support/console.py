@@ -37,6 +37,16 @@ class Console:
     def read(self, path, status=200, **parameters):
         return words(self.get(path, status, **parameters))
 
+    def crawl(self):
+        """Every page that links lead to, by its address. Each must open."""
+        pages, queue = {}, [self.url + "/"]
+        for address in queue:
+            if address not in pages:
+                pages[address] = self.get(address)
+                links = re.findall(r'<a [^>]*href="(/[^"#]*)', pages[address].text)
+                queue += [self.origin + html.unescape(link) for link in links]
+        return pages
+
     def post(self, path, **form):
         """Send a form and, if that starts an action, wait for the page that follows it."""
         answer = self.http.post(path, data={"csrf_token": self.csrf} | form)

@@ -88,8 +88,10 @@ def in_bucket(config: Config, target: Database, verdict: Verdict, label: list[st
     keys, inside = [one.key for one in verdict.differences], set()
     if not keys:
         return []
-    with source_of(config) as source:
-        for side in sides.both(registry.require(target, verdict.table).spec, source, target, 0):
+    table = registry.require(target, verdict.table).spec
+    readable = table.source.origin == "catalog"  # any other kind of source is not asked
+    with source_of(config) if readable else contextlib.nullcontext(target) as source:
+        for side in sides.both(table, source, target, 0)[0 if readable else 1 :]:
             by = [f"{side.values[name].sql}::text" for name in verdict.by[: len(label)] if name in side.values]
             found = side.db.column(side.by_keys(f"array[{', '.join(by)}]::text[]"), *arrays(keys, len(side.key)))
             inside |= {place for place, theirs in enumerate(found) if theirs == label}

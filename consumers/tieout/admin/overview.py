@@ -28,6 +28,8 @@ def headline(now: Status) -> Headline:
     facts = []
     if now.heartbeat_age is not None:
         facts.append(f"The stream is at most {span(max(now.heartbeat_age, 1))} behind the source.")
+    if polls := now.activity.polls:
+        facts.append(f"Polling is at most {span(max(1, *(poll.age for poll in polls)))} behind.")
     if checks := [table.last.at for table in now.tables if table.last]:
         facts.append(f"{'The oldest verdict is from' if len(checks) > 1 else 'It was compared'} {ago(min(checks))}.")
     return Headline(level, answer, " ".join(facts))
@@ -47,7 +49,7 @@ def _answer(now: Status) -> tuple[Literal["good", "unsure", "bad"], str]:
     if dead:
         return "bad", f"The copy is incomplete: {counted(dead, 'dead letter')} to deal with."
     if any(not problem.key.startswith("quiet") for problem in now.problems):
-        return "bad", f"The copy needs attention: {counted(len(now.problems), 'problem')}."
+        return "bad", f"The pipeline needs attention: {counted(len(now.problems), 'problem')}."
     if now.problems:
         return "unsure", "The copy is not ready yet."
     if unproved := sum(table.verdict is None for table in now.tables):
@@ -60,12 +62,12 @@ def _service(name: str) -> str:
 
 
 def table_lags(config: Config, target: Database, now: Status) -> dict[str, Lag]:
-    """Each table has the lag of its topic, which it may share with others. One that is not known is left out."""
-    lags = {}
+    """Each table has the lag of its topic, which others may share, and the age of its last poll, if it is polled."""
+    lags, polled = {}, {poll.table: poll.age for poll in now.activity.polls}
     for name, replica in registry.read(target).items():
-        topic = config.topic_of(replica.spec) or config.changes_topic
-        if lag := lag_of(now, topic):
-            lags[name] = lag
+        usual = config.polled_topic if name in polled else config.changes_topic
+        if lag := lag_of(now, config.topic_of(replica.spec) or usual):
+            lags[name] = Lag(lag.records, lag.seconds + polled.get(name, 0))
     return lags
 
 

@@ -8,7 +8,7 @@ import msgspec
 import psycopg
 from msgspec import Struct, field
 
-from tieout.admin import dlq
+from tieout.admin import dlq, processes
 from tieout.pg.db import Database
 from tieout.store import held, registry, state
 from tieout.store.registry import Replica
@@ -28,6 +28,7 @@ class Found(Struct):
     trail: list[dlq.Step]
     event_id: UUID | None
     claimed_at: datetime | None  # the event's own time, if the inbox has it
+    processes: list[processes.Line]
     rows: list[Row] = field(default_factory=list)
     unsearched: list[str] = field(default_factory=list)  # tables too large to look through for an event_id
 
@@ -48,6 +49,7 @@ def search(db: Database, text: str) -> Found:
         ),
         event_id,
         db.value("select at from @.inbox where event_id = $1", event_id),
+        processes.lines(db, key=text, limit=MOST),
     )
     replicas = registry.read(db).values()
     for replica in replicas:

@@ -1,10 +1,10 @@
 """What the buttons do: a call to a service, and a sentence about its result."""
 
-import threading
 from collections import Counter
 from typing import NamedTuple
+from uuid import UUID
 
-from tieout.admin import dlq, dlq_edit, reconcile
+from tieout.admin import conflicts, dlq, dlq_edit, processes, reconcile
 from tieout.config import Config
 from tieout.errors import counted
 from tieout.pg.db import source_of, target_of
@@ -51,7 +51,7 @@ def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_r
 
 def compare(config: Config, tables: list[str], request: Request) -> Outcome:
     app = load_app(config) if request.repair and not tables else None
-    report = reconcile.reconcile(config, tables, lambda *_: request, threading.Event(), lambda _: None)
+    report = reconcile.both_ways(config, tables, request, lambda _: None)
     if config.captures and not tables:
         with source_of(config) as source, target_of(config) as target:
             report.outbox = reconcile.audit_outbox(config, source, target, app)
@@ -68,3 +68,18 @@ def undo(config: Config, run: int) -> Outcome:
     restored, left = sum(table.restored for table in tables), sum(table.left for table in tables)
     rest = f"; {left:,} have changed since, and stay" if left else ""
     return Outcome(True, f"{counted(restored, 'row')} put back{rest}.")
+
+
+def resolve(config: Config, ids: list[int], how: conflicts.Resolution, who: str) -> Outcome:
+    return Outcome(True, f"Resolved {counted(conflicts.resolve(config, ids, how, who), 'conflict')}.")
+
+
+def order(config: Config, ids: list[str], retry: bool, who: str) -> Outcome:
+    states = Counter(one.state for one in (processes.retry if retry else processes.cancel)(config, ids, who))
+    now = ", ".join(f"{count:,} {state}" for state, count in states.items())
+    return Outcome("stuck" not in states, f"The order was carried out. Now: {now}.")
+
+
+def dismiss(config: Config, ids: list[UUID]) -> Outcome:
+    with target_of(config) as target:
+        return Outcome(True, f"Stopped waiting for {counted(processes.dismiss(target, ids), 'command')}.")

@@ -13,10 +13,12 @@ from tieout.console.view import target, view
 
 _PATIENCE_SECONDS = 2
 _LONGEST_SEARCH = 2000
+_MOST_IDS = 1000
 
 
 def overview() -> ResponseReturnValue:
-    look = view().latest()
+    view().watcher.catch_up()
+    look = view().look
     if look is None:
         return render_template("overview.html", headline=summary.Headline("unsure", "Taking a first look…"))
     headline = summary.headline(look.status)
@@ -34,7 +36,7 @@ def search() -> ResponseReturnValue:
 
 def act(title: str, then: str, work: Callable[[], Outcome]) -> ResponseReturnValue:
     """Start an action. One that is over quickly needs no page of its own."""
-    started = view().tasks.start(view().config.name, title, g.who, then, work, view().changed)
+    started = view().tasks.start(view().config.name, title, g.who, then, work, view().watcher.changed)
     started.done.wait(_PATIENCE_SECONDS)
     return _move_on(started) or redirect(url_for(".task", number=started.id), 303)
 
@@ -58,6 +60,13 @@ def activity() -> ResponseReturnValue:
 def number(name: str) -> int | None:
     """A parameter that is an id."""
     return as_id(text) if (text := request.values.get(name)) else None
+
+
+def chosen() -> list[str]:
+    """The ids that were ticked."""
+    if not 0 < len(ids := request.values.getlist("id")) <= _MOST_IDS:
+        abort(400, f"Go back, and tick at least one and at most {_MOST_IDS:,}.")
+    return ids
 
 
 def as_id(text: str) -> int:

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from flask import abort, g, render_template, request, url_for
+from flask import g, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from tieout.admin import dlq, dlq_edit
 from tieout.admin import search as finder
 from tieout.console import actions, text
-from tieout.console.home import act, as_id, number
+from tieout.console.home import act, as_id, chosen, number
 from tieout.console.view import target, view
 from tieout.errors import ConfigError, counted, redact
 from tieout.store import registry
@@ -19,16 +19,12 @@ _PAGE = 50
 _MOST_GROUPS = 100
 _MOST_CHECKED = 500
 _SAMPLE = 5
-_MOST_IDS = 1000
 
 
 def _selection() -> dlq.Selection:
     """Ids, one group, or every letter, which has to be asked for."""
-    given, ids = request.values, request.values.getlist("id")
-    if len(ids) > _MOST_IDS:
-        abort(400, f"At most {_MOST_IDS:,} letters can be chosen by id. Act on their group instead.")
-    if not (ids or "cause" in given or "all" in given):
-        abort(400, "No letter was chosen. Go back, and tick at least one.")
+    given = request.values
+    ids = [] if "id" not in given and ("cause" in given or "all" in given) else chosen()
     return dlq.Selection(
         tuple(map(as_id, ids)),
         given.get("stream"),

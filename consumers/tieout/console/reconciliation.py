@@ -66,8 +66,7 @@ def _label() -> list[str | None]:
 
 
 def row() -> ResponseReturnValue:
-    for service in ("source", "target"):
-        view().require(service)
+    view().require("source", "target")
     found = explain.explain(view().config, request.args.get("table", ""), request.args.getlist("key"))
     return render_template("row.html", found=found)
 

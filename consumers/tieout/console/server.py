@@ -14,11 +14,12 @@ from flask_wtf.csrf import CSRFError
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
+from tieout import pair
 from tieout.config import Config
-from tieout.console import guard, home, letters, reconciliation, text
+from tieout.console import conflicts, guard, home, letters, processes, reconciliation, text
 from tieout.console.options import Options
 from tieout.console.tasks import Tasks
-from tieout.console.view import View
+from tieout.console.view import View, Watcher
 from tieout.errors import ConfigError, TieoutError
 from tieout.retry import is_outage, summary
 
@@ -27,9 +28,11 @@ _THREADS = 8
 
 @contextlib.contextmanager
 def serving(config: Config, options: Options) -> Iterator[None]:
+    if config.is_back:
+        raise ConfigError("The console shows both directions. Leave out --back.")
     host, port = options.listen
-    tasks = Tasks(options.config_file, config)
-    views = {config.name: View(config, tasks)}
+    watcher, tasks = Watcher(config), Tasks(options.config_file, config)
+    views = {direction.name: View(direction, watcher, tasks) for direction in pair.both(config)}
     try:
         listener = socket.create_server(options.listen, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -43,14 +46,10 @@ def serving(config: Config, options: Options) -> Iterator[None]:
         url_prefix=options.prefix,
         max_request_body_size=guard.LARGEST_FORM * 2,
     )
-    for view in views.values():
-        view.start()
+    watcher.start()
     threading.Thread(target=server.run, name="console", daemon=True).start()
-    try:
+    with contextlib.closing(watcher):
         yield
-    finally:
-        for view in views.values():
-            view.close()
 
 
 def application(views: dict[str, View], options: Options) -> Flask:
@@ -61,7 +60,7 @@ def application(views: dict[str, View], options: Options) -> Flask:
     app.jinja_env.globals.update(options=options, views=views)
 
     pages = Blueprint("pages", __name__, url_prefix="/<pipeline>")
-    for module in (home, letters, reconciliation):
+    for module in (home, letters, reconciliation, conflicts, processes):
         for rule, page, methods in module.ROUTES:
             pages.add_url_rule(rule, view_func=page, methods=methods.split())
     app.register_blueprint(pages)
@@ -69,7 +68,7 @@ def application(views: dict[str, View], options: Options) -> Flask:
     @app.url_value_preprocessor
     def choose_pipeline(_: str | None, values: dict[str, Any] | None) -> None:
         name = (values or {}).pop("pipeline", first.config.name)
-        g.view, g.unknown = views.get(name, first), name not in views
+        g.view, g.forward, g.unknown = views.get(name, first), first, name not in views
 
     @app.before_request
     def require_pipeline() -> None:

@@ -19,9 +19,9 @@ _LONGEST_INDENTED = 20_000
 _LONGEST_SHOWN = 100_000
 _MOST_COMPARED_LINES = 500
 _TONES = {
-    **dict.fromkeys(("agreed", "RUNNING", "streaming", "done", "completed", "replay", "resolved"), "good"),
-    **dict.fromkeys(("repaired", "unverified", "waiting", "blocked", "loading", "PAUSED", "open"), "unsure"),
-    **dict.fromkeys(("diverged", "dead", "halted", "FAILED", "failed", "lost", "missing", "stuck", "discard"), "bad"),
+    **dict.fromkeys(("agreed", "done", "completed", "replay"), "good"),
+    **dict.fromkeys(("repaired", "unverified", "waiting", "blocked", "loading", "compensating", "open"), "unsure"),
+    **dict.fromkeys(("diverged", "dead", "halted", "failed", "stuck", "in doubt", "given up", "discard"), "bad"),
 }
 
 

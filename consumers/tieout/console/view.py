@@ -10,6 +10,7 @@ import psycopg
 from flask import g
 from msgspec import Struct
 
+from tieout import pair
 from tieout.admin import overview
 from tieout.admin.status import Inspector, Status
 from tieout.config import Config
@@ -39,17 +40,17 @@ class Look(Struct):
         return self.age > _STALE_SECONDS
 
 
-class View:
-    def __init__(self, config: Config, tasks: Tasks) -> None:
-        self.config = config
-        self.tasks = tasks
-        self.look: Look | None = None
+class Watcher:
+    """Gathers the status of a pipeline, which includes that of its way back."""
+
+    def __init__(self, config: Config) -> None:
+        self.looks: dict[str, Look] = {}
         self._inspector = Inspector(config)
         self._wake, self._current = threading.Event(), threading.Event()
         self._closed = False
 
     def start(self) -> None:
-        threading.Thread(target=self._watch, name=f"status {self.config.name}", daemon=True).start()
+        threading.Thread(target=self._watch, name="status", daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
@@ -59,36 +60,47 @@ class View:
         self._current.clear()
         self._wake.set()
 
-    def latest(self) -> Look | None:
+    def catch_up(self) -> None:
         """After a change, a page waits a moment for the look that shows it."""
         self._current.wait(_PATIENCE_SECONDS)
-        return self.look
-
-    def require(self, service: str) -> None:
-        """Fail at once, where a connection might take ten seconds to."""
-        if self.look and not self.look.status.reachable.get(service, True):
-            causes = (problem.text for problem in self.look.status.problems if problem.key == service)
-            raise Outage(next(causes, f"The {service} does not answer. Check it with: tieout doctor"))
 
     def _watch(self) -> None:
         with contextlib.closing(self._inspector):
             while not self._closed:
                 self._wake.clear()
                 try:
-                    self.look = self._gather()
+                    self._gather()
                 except Exception:  # the last look goes stale, and the pages say so
                     log.exception("The status could not be gathered")
                 if not self._wake.is_set():
                     self._current.set()
                 self._wake.wait(_EVERY_SECONDS)
 
-    def _gather(self) -> Look:
-        began = time.monotonic()
-        look = Look(self._inspector.status(), {}, began)
-        if look.status.tables and look.status.partitions:
-            with contextlib.suppress(TieoutError, psycopg.Error), target_of(self.config) as db:
-                look.lags = overview.table_lags(self.config, db, look.status)
-        return look
+    def _gather(self) -> None:
+        began, now = time.monotonic(), self._inspector.status()
+        for config, status in zip(pair.both(self._inspector.config), filter(None, (now, now.back)), strict=True):
+            look = Look(status, {}, began)
+            if status.tables and status.partitions:
+                with contextlib.suppress(TieoutError, psycopg.Error), target_of(config) as db:
+                    look.lags = overview.table_lags(config, db, status)
+            self.looks[config.name] = look
+
+
+class View(Struct):
+    config: Config
+    watcher: Watcher
+    tasks: Tasks
+
+    @property
+    def look(self) -> Look | None:
+        return self.watcher.looks.get(self.config.name)
+
+    def require(self, *services: str) -> None:
+        """Fail at once, where a connection might take ten seconds to."""
+        for service in services:
+            if (look := self.look) and not look.status.reachable.get(service, True):
+                causes = (problem.text for problem in look.status.problems if problem.key == service)
+                raise Outage(next(causes, f"The {service} does not answer. Check it with: tieout doctor"))
 
 
 def view() -> View:

@@ -1,0 +1,64 @@
+"""The pages of processes, and of commands that nobody has answered."""
+
+from functools import partial
+from uuid import UUID
+
+from flask import abort, g, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from tieout.admin import processes as service
+from tieout.console import actions
+from tieout.console.home import act, chosen, number
+from tieout.console.view import target, view
+from tieout.store.processes import ENDED
+
+_PAGE = 50
+_FURTHEST = 10_000
+
+
+def processes() -> ResponseReturnValue:
+    state, offset = request.args.get("state"), number("offset") or 0
+    if offset > _FURTHEST:
+        abort(400, f"The list ends after {_FURTHEST:,}. Search for an older process by its key.")
+    lines = service.lines(target(), [state] if state else [], limit=_PAGE + 1, offset=offset)
+    return render_template(
+        "processes.html",
+        lines=lines[:_PAGE],
+        offset=offset,
+        more=len(lines) > _PAGE,
+        state=state,
+        states=service.STATES,
+        ended=state in ENDED,
+        unanswered=[] if state else service.unanswered(target(), _PAGE),
+    )
+
+
+def process(name: UUID) -> ResponseReturnValue:
+    one = service.process(target(), str(name))
+    return render_template("process.html", one=one, ended=one.state in ENDED)
+
+
+def _ids() -> list[UUID]:
+    try:
+        return [UUID(text) for text in chosen()]
+    except ValueError:
+        abort(400, "That is not an id. Choose from the list.")
+
+
+def order(verb: str) -> ResponseReturnValue:
+    ids = [str(one) for one in _ids()]
+    what = f"process {ids[0]}" if len(ids) == 1 else f"{len(ids):,} processes, from {ids[0]}"
+    then = url_for(".process", name=ids[0]) if len(ids) == 1 else url_for(".processes")
+    return act(f"{verb.title()} {what}", then, partial(actions.order, view().config, ids, verb == "retry", g.who))
+
+
+def dismiss() -> ResponseReturnValue:
+    return act("Dismiss overdue commands", url_for(".processes"), partial(actions.dismiss, view().config, _ids()))
+
+
+ROUTES = [
+    ("/processes", processes, "GET"),
+    ("/processes/<uuid:name>", process, "GET"),
+    ("/processes/<any(retry, cancel):verb>", order, "POST"),
+    ("/processes/dismiss", dismiss, "POST"),
+]
