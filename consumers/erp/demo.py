@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -17,7 +18,9 @@ import psycopg
 import typer
 
 from tieout.errors import TieoutError
-from tieout.stack.local import Stack
+from tieout.retry import wait_until
+from tieout.stack.local import Stack, free_port
+from tieout.stack.service import port_is_open
 
 from . import tracing
 
@@ -175,8 +178,18 @@ class _Run:
             typer.echo(f"  {line}")
         typer.echo(f"  {jaeger.address(trace['traceID'])}" + ("" if lasting else "  (with --keep, Jaeger stays up)"))
 
+    def start_console(self) -> str:
+        port, jaeger = free_port(), self.stack.jaeger
+        self.variables["TIEOUT_CONSOLE_TOKEN"] = secrets.token_urlsafe(24)
+        traces = ["--traces", jaeger.address("")] if jaeger.process() else []
+        self.start("console", "tieout", "console", "--listen", f"127.0.0.1:{port}", *traces)
+        if not wait_until(lambda: port_is_open(port), 60):
+            raise TieoutError(f"The console has not started. Its log: {(self.folder / 'console.log').read_text()}")
+        return f"http://127.0.0.1:{port}/"
+
     def leave_running(self) -> None:
         self.start("traffic", "tieout_erp.traffic", "5")
+        console = self.start_console()
         variables = self.folder / "env.sh"
         variables.touch(mode=0o600)
         lines = [f"export {name}={shlex.quote(value)}" for name, value in self.variables.items()]
@@ -184,10 +197,11 @@ class _Run:
             "\n".join([*lines, f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'])
         )
         for process, name in zip(
-            [p for p in self.processes if p.poll() is None], ("consumer", "traffic"), strict=False
+            [p for p in self.processes if p.poll() is None], ("consumer", "traffic", "console"), strict=False
         ):
             self.stack.adopt(f"erp-{name}", process.pid)
-        _step("It is all still running. Try:")
+        _step(f"It is all still running. The console is at {console}")
+        typer.echo(f"  Sign in with: {self.variables['TIEOUT_CONSOLE_TOKEN']}\nOr try:")
         typer.echo(
             f"""  cd {shlex.quote(str(self.folder))} && . ./env.sh
   tieout status

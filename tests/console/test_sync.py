@@ -1,11 +1,12 @@
 """Conflicts, the way back, and processes."""
 
+import tieout
 from tests.support.console import console, field, words
 from tests.support.pipeline import eventually
 
 TABLE = "create table bills (id int primary key, vat int, paid int not null default 0)"
 SECTION = '[tables.bills]\nowners = { source = ["vat"], target = ["paid"], rows = "source" }'
-PROCESS = 'app.process("order", [tieout.Step("reserve", "stock", "Reserve", timeout="200ms", retries=0)])'
+PROCESS = 'app.process("order", [tieout.Step("reserve", "stock", "Reserve", "Release", timeout="200ms", retries=0)])'
 
 
 def test_conflicts_are_resolved_and_a_letter_on_the_way_back_is_replayed(p):
@@ -38,7 +39,9 @@ def test_conflicts_are_resolved_and_a_letter_on_the_way_back_is_replayed(p):
 def test_a_stuck_process_is_retried_and_then_given_up(p):
     p.env["TIEOUT_TARGET_DSN"] = p.source.dsn
     p.configure(top='owner = "tests"', handlers=PROCESS, relay=True).setup().start()
-    p.source("select tieout.start('order', 'A-1', '{}'), tieout.send('stock', 'x', 'Count', '{}', '100 ms')")
+    with p.source.connect() as conn:
+        tieout.start(conn, "order", "A-1", {"sku": "bolt"})
+        tieout.send(conn, "stock", "x", "Count", {}, timeout="100ms")
     with console(p) as served:
         eventually(lambda: "1 process is stuck" in served.read("/"))
         served.crawl()

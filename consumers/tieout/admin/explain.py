@@ -41,9 +41,9 @@ class Explanation(Struct):
     held: list[dlq.Line]
 
 
-def explain(config: Config, name: str, key: Sequence[str]) -> Explanation:
+def explain(config: Config, name: str, key: Sequence[str], *, register: bool = True) -> Explanation:
     with source_of(config) as source, target_of(config) as target:
-        if not config.kafka:
+        if register and not config.kafka:
             reconcile.register(config, source, target)
         state.read(target)
         replica = registry.require(target, name)

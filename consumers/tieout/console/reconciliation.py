@@ -67,7 +67,8 @@ def _label() -> list[str | None]:
 
 def row() -> ResponseReturnValue:
     view().require("source", "target")
-    found = explain.explain(view().config, request.args.get("table", ""), request.args.getlist("key"))
+    name, key = request.args.get("table", ""), request.args.getlist("key")
+    found = explain.explain(view().config, name, key, register=False)  # looking must write nothing
     return render_template("row.html", found=found)
 
 
