@@ -112,6 +112,12 @@ def test_nothing_is_seen_without_a_login_or_changed_from_elsewhere(p, parked):
         assert served.get("/letters/1").url.path == "/login"
     assert TOKEN not in served.log.read_text()
 
+    with console(p, "--url", "https://ops.example/tieout", sign_in=False) as served:
+        login = served.http.get(f"{served.origin}/tieout/{p.name}/letters", headers={"Host": "ops.example"})
+        assert (login.url.path, login.url.params["next"]) == ("/tieout/login", f"/{p.name}/letters")
+        assert all(part in login.headers["Set-Cookie"] for part in ("Secure", "Path=/tieout"))
+        assert 'href="/tieout/-/console.css"' in login.text
+
 
 def test_it_opens_with_kafka_and_the_source_away(p, parked):
     nowhere = f"127.0.0.1:{free_port()}"

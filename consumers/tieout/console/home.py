@@ -22,7 +22,7 @@ def overview() -> ResponseReturnValue:
     if look is None:
         return render_template("overview.html", headline=summary.Headline("unsure", "Taking a first look…"))
     headline = summary.headline(look.status)
-    if look.is_stale:
+    if look.is_stale and headline.level != "bad":
         headline = summary.Headline("unsure", "The status is out of date.", "A service is slow to answer.")
     return render_template("overview.html", look=look, headline=headline, lag=summary.lag_of(look.status))
 
