@@ -1,7 +1,7 @@
 """FastStream with an inbox table: BROKER TOPIC DSN COUNT. Prints its events a second.
 
-It has a worker for each partition, which is the most that keeps a key's order, with asyncpg and uvloop, and no access log
-or validation. The inbox makes redelivery harmless, so offsets are committed only now and then.
+It has a worker for each partition, which is the most that keeps a key's order, with asyncpg and uvloop, and no
+access log or validation. The inbox makes redelivery harmless, so offsets are committed only now and then.
 """
 
 import asyncio
