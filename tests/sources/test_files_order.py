@@ -69,6 +69,8 @@ def test_snapshots_are_taken_once_in_order_and_sealed_by_a_fresh_marker(d):
     d.put("full-3.csv", "id,v\n1,3\n")  # touched
     assert [page.rows for page in d.poll()] == [()]
     assert d.poll() == [] and d.scan() == d.rows == {"1": "again"}
+    d.put("full-4.csv", "id,v\n1,fresh\n", age=120)  # of the same size and time of change
+    assert d.poll() and d.rows == {"1": "fresh"}
 
 
 def test_an_older_file_is_reported_until_it_is_superseded_or_accepted(d, caplog):

@@ -45,8 +45,8 @@ class Drop(Struct, frozen=True, array_like=True):
     accept: bool  # it has an `.accept` marker
 
     @property
-    def version(self) -> tuple[str, int, int]:
-        return self.name, self.size, self.modified
+    def version(self) -> tuple[str, int, int, int]:
+        return self.name, self.size, self.modified, self.arrived
 
 
 def _number(text: str) -> tuple[int, ...]:

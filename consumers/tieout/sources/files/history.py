@@ -32,10 +32,10 @@ class Taken(Struct, array_like=True):
     drop: Drop
     digest: str
     high: str | None  # the greatest value of the `cursor` column so far
-    touched: int | None = None  # a later time of change, at which the content was the same
+    touched: tuple[str, int, int, int] | None = None  # a later version with the same content
 
     def is_at(self, drop: Drop) -> bool:
-        return drop.version in (self.drop.version, (self.drop.name, self.drop.size, self.touched))
+        return drop.version in (self.drop.version, self.touched)
 
 
 class Summary(Struct):

@@ -120,7 +120,7 @@ class FileSource(Source):
         for drop in drops:
             if taken := latest.get(drop.name):
                 if not taken.is_at(drop) and self._has_content(drop, taken):
-                    taken.touched = drop.modified
+                    taken.touched = drop.version
                 marked = drop.accept > taken.drop.accept or (taken is snapshot and drop.done > taken.drop.done)
                 if taken.is_at(drop) and not marked:
                     continue
