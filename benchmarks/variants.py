@@ -27,9 +27,9 @@ def run(bench):
             return found
 
         def with_poison():
-            p.target("alter table docs add constraint poison check (id % 900 <> 0) not valid")
+            p.target("alter table docs add constraint poison check (id % 900 <> 1) not valid")
             found = speed(p)
-            sound = "(select * from docs where id % 900 <> 0)"
+            sound = "(select * from docs where id % 900 <> 1)"
             workload.check(p, "docs", sound)
             assert p.held()
             p.target("alter table docs drop constraint poison")
