@@ -32,6 +32,7 @@ def test_conflicts_are_resolved_and_a_letter_on_the_way_back_is_replayed(p):
         p.source("alter table bills drop constraint low")
         assert "Replayed 1 message." in words(served.post(f"{back}/letters/replay", all=1))
         assert p.source.one("select paid from bills where id = 1") == 9
+        assert "The source is written too" in served.read("/reconciliation/repair")
         assert "2 tables agreed" in words(served.post("/reconciliation/run"))
         assert "bills agreed" in served.read(f"{back}/reconciliation")
 

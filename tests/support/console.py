@@ -74,10 +74,11 @@ def console(p, *arguments, env=None, sign_in=True):
         if sign_in:
             made.sign_in(made.token)
         yield made
+    except BaseException:
+        print(made.log.read_text()[-5000:])
+        raise
     finally:
         made.http.close()
         made.process.terminate()
         status = made.process.wait()
-        print(made.log.read_text()[-5000:])
-    assert status == 0
-    assert "Traceback" not in made.log.read_text()
+    assert (status, "Traceback" in (log := made.log.read_text())) == (0, False), log

@@ -81,7 +81,12 @@ def repair() -> ResponseReturnValue:
         return _run("Repair", Request(True, "full" in request.form, mass_delete="mass_delete" in request.form))
     name = request.args.get("table")
     latest = verdicts.latest(target()) if target().exists() else {}
-    return render_template("repair.html", name=name, latest=[v for v in latest.values() if name in (None, v.table)])
+    return render_template(
+        "repair.html",
+        name=name,
+        latest=[verdict for verdict in latest.values() if name in (None, verdict.table)],
+        shared=[one for one, settings in view().config.tables.items() if settings.owners and name in (None, one)],
+    )
 
 
 def _run(verb: str, asked: Request) -> ResponseReturnValue:
