@@ -25,6 +25,8 @@ USUAL = {
     "dlq": "handlers:dead_letters",
     "console": "console:pages",
     "source": "source:costs",
+    "migration": "migration:run",
+    "polling": "polling:run",
     "mariadb": "mariadb:reading",
     "files": "files:snapshot",
 }

@@ -51,7 +51,7 @@ class Relay:
                 raise ConfigError("This pipeline is not set up in the source. Run: tieout setup")
             until = time.monotonic() + _STINT_SECONDS
             while time.monotonic() < until and not self._stop.is_set():
-                cursor, count = self._round(source, cursor)
+                cursor, count = self.publish_since(source, cursor)
                 published += count
                 self._stop.wait(0 if count > 100 else _REST)
             if published:
@@ -61,7 +61,8 @@ class Relay:
                     cursor,
                 )
 
-    def _round(self, source: Database, cursor: str) -> tuple[str, int]:
+    def publish_since(self, source: Database, cursor: str) -> tuple[str, int]:
+        """Returns the next cursor, and how many records it took to get there."""
         if time.monotonic() > self._beat_at:
             fence.request(source)
             self._beat_at = time.monotonic() + _HEARTBEAT_SECONDS
