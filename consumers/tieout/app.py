@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid5
 
 from msgspec import Struct
 
@@ -77,7 +77,9 @@ class Sink:
             raise TieoutError("Only a handler can queue a call. Pass the `tx` that it was given.")
         if len(key := str(key)) > 255:
             raise TieoutError("A call's key has at most 255 characters. Shorten it.")
-        parent = traceparent(self.name, key, "call", identity := new_id())
+        tx.calls += 1  # an event that is handled again, as by a restored target, makes the same calls
+        identity = uuid5(tx.cause, f"{db.schema} {self.name} {tx.calls}") if tx.cause else new_id()
+        parent = traceparent(self.name, key, "call", identity)
         insert = "insert into @.queue (sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5)"
         db.run(insert, self.name, key, identity, encode(payload), parent)
 

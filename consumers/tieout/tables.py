@@ -266,7 +266,7 @@ class Table(Struct, frozen=True):
     @property
     def recipe(self) -> object:
         """All that decides what the replica makes of an image."""
-        return self.mapping, self.settings.where, self.settings.mark_deleted, str(self.target)
+        return self.mapping, self.settings.where, self.settings.mark_deleted, str(self.target), self.settings.owners
 
     @property
     def has_source(self) -> bool:

@@ -45,6 +45,10 @@ def test_a_group_is_cut_over_only_when_quiet_whole_and_clean_and_can_be_taken_ba
     assert "sales_a is diverged" in p.cli("cutover", "sales_*", "--trust", "0s", status=1)
     p.cli("reconcile", "--repair")
 
+    p.source(f"alter table sales_b disable trigger tieout_{p.name}_update")
+    assert "disabled or gone" in p.cli("cutover", "sales_*", status=1)
+    p.setup()
+
     assert "advance sales_a_id_seq to 41" in p.cli("cutover", "sales_*")
     p.assert_agrees("sales_a", "sales_b")
     assert [p.target.one(f"insert into {table} (n) values (7) returning id") for table in ("sales_a", "sales_b")] == [

@@ -236,3 +236,37 @@ def test_an_edit_on_its_way_to_a_row_that_is_made_anew_leaves_no_difference(p):
     source, target = sides(p)
     assert source[0] == target[0] == (1, 7, False)
     assert (target[-1], [entry[:3] for entry in logged(p)]) == ((9, 9, False), [("source", "9", "paid")])
+
+
+def test_a_conflict_neither_undoes_an_edit_before_it_nor_lends_its_values_to_the_owners_new_row(p):
+    books(p).setup().drain()
+    p.target("update bills set paid = true where id = 1; delete from bills where id = 1")
+    p.target("update bills set paid = true where id = 2; truncate bills; insert into bills values (7, 0, true)")
+    p.source("insert into invoices (id, vat) values (7, 7)")
+    p.drain(status=1)
+    assert sides(p) == ([(1, 1, True), (2, 2, True), (3, 3, False), (7, 7, False)], [(7, 7, False)])
+    conflicts.resolve(p.config, [one.id for one in conflicts.lines(p.config)], "restore", "a test")
+    assert sides(p)[1] == sides(p)[0]
+
+    p.configure("", relay=True).setup()
+    assert p.target("select from pg_namespace where nspname like '%%\\_back'") == []
+
+
+def test_a_live_side_keeps_its_foreign_keys_and_what_its_triggers_give_a_new_row_goes_back(p):
+    for db in (p.source, p.target):
+        db("create table a_line (id int primary key, head int, receipt text); create table head (id int primary key)")
+    p.target(
+        """alter table a_line add foreign key (head) references head on delete cascade;
+           create function number() returns trigger language plpgsql as $$ begin new.receipt = 'R' || new.id;
+           return new; end $$;
+           create trigger number before insert on a_line for each row execute function number()"""
+    )
+    lines = '[tables.a_line]\nowners = { source = ["head"], target = ["receipt"], rows = "source" }\n'
+    p.configure(lines + '[tables.head]\nowners = { rows = "source" }', relay=True).setup().start()
+    p.sync()
+    p.source("insert into a_line values (1, 1), (2, 2); insert into head values (1), (2)")
+    eventually(lambda: p.source.texts("a_line"), ["(1,1,R1)", "(2,2,R2)"])
+    p.source("delete from head where id = 1")
+    eventually(lambda: p.target.texts("a_line"), ["(2,2,R2)"])
+    p.sync()
+    assert (logged(p), p.held()) == ([], [])

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal
+from uuid import uuid4
 
 import msgspec
 from msgspec import Struct
@@ -152,7 +153,7 @@ def _accept(direction: Config, db: Database, replica: Replica, one: Conflict) ->
         queue.add(
             db.beside(direction.partner.state_schema),
             table.settings.sink or "",
-            [pushes.call(table, action, key, values)],
+            [(uuid4(), *pushes.call(table, action, key, values))],
         )
         return
     if one.action != "delete" and replica.projection.lacks(db, [key])[0] != (one.action == "insert"):

@@ -18,7 +18,7 @@ from tieout.pg import catalog
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.reconcile.table import Reconciler, Request
-from tieout.sources import logs
+from tieout.sources import capture, logs
 from tieout.store import registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.tables import Shape
@@ -28,7 +28,9 @@ Report = Callable[[str], None]
 # Those that a column owns, as a serial or an identity, and those that its default draws on.
 _SEQUENCES = """
 select a.attname::text as column, s.seqrelid::regclass::text as name, s.seqincrement > 0 as rises,
-       case when has_sequence_privilege(s.seqrelid, 'select, usage') then pg_sequence_last_value(s.seqrelid) end as last
+       case when has_sequence_privilege(s.seqrelid, 'select, usage') then pg_sequence_last_value(s.seqrelid) end as
+         last,
+       has_sequence_privilege(s.seqrelid, 'select, usage') as readable
 from (select refobjsubid, objid from pg_depend where refobjid = $1::regclass and classid = 'pg_class'::regclass
       union select adnum, refobjid from pg_attrdef join pg_depend on objid = pg_attrdef.oid where adrelid = $1::regclass
      ) as uses (attnum, relation)
@@ -46,6 +48,7 @@ class _Sequence(Struct):
     name: str
     rises: bool
     last: int | None
+    readable: bool
 
 
 def choose(target: Database, patterns: Sequence[str]) -> list[Replica]:
@@ -123,6 +126,15 @@ class Cutover:
     def _catch_up(self) -> None:
         if self.config.source:
             watch.check_tables(self.source, self.target, self.names)  # what fires no trigger puts a table in doubt
+        known = capture.captured(self.source) if self.config.captures else []
+        for replica in self._current():
+            if not replica.loaded:
+                raise Refused(f"{replica.name} is not loaded yet. `tieout run` loads it.")
+            triggers = (
+                capture.capture_of(self.source, replica.spec, known) if replica.spec.settings.is_captured else None
+            )
+            if replica.spec.settings.is_captured and not (triggers and triggers.firing):
+                raise Refused(f"The capture of {replica.name} is disabled or gone. Restore it with: tieout setup")
         try:
             fence.catch_up(self.config, self.source, self.target, self.replicas)
         except fence.NotPassed as error:
@@ -175,6 +187,9 @@ class Cutover:
         for table in (replica.spec for replica in self.replicas):
             ours = _sequences(self.target, table.target)
             theirs = _sequences(self.source, table.source) if ours and table.source.origin == "catalog" else []
+            for unreadable in (one.name for one in theirs if not one.readable):
+                grant = f"GRANT SELECT ON SEQUENCE {unreadable} TO {quote(self.source.conn.info.user)}"
+                raise Refused(f"We may not read {unreadable} in the source. Have its owner run: {grant}")
             for one in ours:
                 if not self.target.value("select has_sequence_privilege($1, 'update')", one.name):
                     grant = f"GRANT UPDATE, SELECT ON SEQUENCE {one.name} TO {quote(self.target.conn.info.user)}"

@@ -156,7 +156,7 @@ def _realign(config: Config, cluster: Cluster, target: Database, report: Report,
             _move_into_range(cluster, target, topic, report, to_end=topic.name in abandoned)
         anew = {halt.stream for halt in state.halts(target) if halt.cause == BEGAN_ANEW}
         for name, replica in registry.read(target).items():
-            if config.topic_of(replica.spec) in renewed or table_stream(name) in anew:
+            if not replica.cut_at and (config.topic_of(replica.spec) in renewed or table_stream(name) in anew):
                 registry.restart(target, name, 0, "its log began anew")
                 if table_stream(name) not in anew:  # whatever is held has a version of the old log
                     target.run("update @.held set state = 'dead' where stream = $1", table_stream(name))

@@ -13,12 +13,13 @@ from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.decode.records import envelope_decoder
 from tieout.errors import ConfigError, Drift
+from tieout.jobs import audit
 from tieout.messages import table_stream
 from tieout.pg import catalog, create, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.retry import is_outage, summary
-from tieout.sources import capture
+from tieout.sources import capture, logs
 from tieout.store import polls, registry, state
 from tieout.store.registry import Replica
 from tieout.tables import Table
@@ -88,6 +89,14 @@ def _sync_one(
     now = capture.shaped_now(source, table.settings)
     born = now if old and table.settings.kind == "trigger" else 0  # older changes to it may still be on their way
     new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
+    if (
+        current
+        and current.captured
+        and source
+        and config.captures
+        and current.spec.settings.owners != table.settings.owners
+    ):
+        _require_caught_up(config, source, target, name)
     if current:
         plan = _succeed(current.spec, plan, now)
     if new_epoch or (not current and table.settings.kind != "trigger"):
@@ -114,6 +123,15 @@ def _sync_one(
         registry.require(target, name).projection.check(target)
     target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)
     return done
+
+
+def _require_caught_up(config: Config, source: Database, target: Database, name: str) -> None:
+    """An edit is judged by the owners that there are when it arrives."""
+    if any(change[2] == name for change in audit.find(config, source, target, logs.snapshot(source)).changes):
+        raise ConfigError(
+            f"The owners of {name} cannot change while edits are on their way. Pause its writers, let a consumer "
+            "with the old tieout.toml catch up, and run this again."
+        )
 
 
 def _begin_polling(target: Database, name: str, old: Replica | None, *, anew: bool) -> None:

@@ -270,6 +270,12 @@ def set_up(config: Config, report: Report, skip: Collection[str], adopt: Collect
     """Both directions. The way back is checked first where it can be, so that a refusal leaves nothing half done."""
     forward, back = Setup(config, report, skip, adopt), pair.back(config)
     if back is None:
+        for former in teardown.directions(config)[1:]:
+            Setup(config, lambda _: None, skip, adopt).run(dry_run=True)
+            if not dry_run:
+                with pair.from_behind():
+                    teardown.remove(former, lambda _: None, skip=skip)
+            report(f"remove {former.name} with its conflict log, since no table has `owners` any more")
         forward.run(dry_run=dry_run)
         return
     Setup(config, lambda _: None, skip, adopt).run(dry_run=True)

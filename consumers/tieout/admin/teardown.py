@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Collection
 
-from tieout import fence
+import msgspec
+
+from tieout import fence, pair
 from tieout.admin import status
 from tieout.admin.streams import Report, Stream
 from tieout.config import Config
@@ -13,6 +15,7 @@ from tieout.kafka.cluster import Cluster
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.retry import wait_until
 from tieout.sources import capture
+from tieout.store import registry
 
 
 def losses(config: Config) -> list[str]:
@@ -24,6 +27,17 @@ def losses(config: Config) -> list[str]:
         for count, what in ((held, "held messages"), (lag, "unread records, some or all of them heartbeats"))
         if count
     ]
+
+
+def directions(config: Config) -> list[Config]:
+    """The pipelines that set-up has made, even if tieout.toml has since lost its last two-way table."""
+    if config.target is None or pair.back(config):
+        return pair.both(config)
+    with target_of(config) as target:
+        tables = (
+            {name: replica.spec.settings for name, replica in registry.read(target).items()} if target.exists() else {}
+        )
+    return [config, *pair.both(msgspec.structs.replace(config, tables=tables))[1:]]
 
 
 def remove(

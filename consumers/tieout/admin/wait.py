@@ -58,22 +58,31 @@ def _directions(path: Path, pid: int) -> list[tuple[Config, list[_Link]]]:
 
 
 @contextlib.contextmanager
-def _link_to(path: Path, database_id: str) -> Iterator[_Link]:
+def _borrowed(config: Config, idle: list[_Link]) -> Iterator[_Link]:
+    try:
+        link = idle.pop()
+    except IndexError:
+        link = _Link(config)
+    try:
+        yield link
+    except (psycopg.Error, KeyboardInterrupt):
+        link.close()
+        raise
+    finally:
+        idle.append(link) if len(idle) < _MOST_IDLE else link.close()
+
+
+def _wait_everywhere(path: Path, database_id: str, xid: int, deadline: float) -> None:
+    """One database can be the source of both directions."""
+    found = False
     for config, idle in _directions(path, os.getpid()):
-        try:
-            link = idle.pop()
-        except IndexError:
-            link = _Link(config)
-        try:
-            if config.source and link.database_id == database_id:
-                yield link
-                return
-        except (psycopg.Error, KeyboardInterrupt):
-            link.close()
-            raise
-        finally:
-            idle.append(link) if len(idle) < _MOST_IDLE else link.close()
-    raise ConfigError(f"The token is from a database that is no source in {path}. Pass the right `config`.")
+        if config.source:
+            with _borrowed(config, idle) as link:
+                if link.database_id == database_id:
+                    found = True
+                    _wait(link, xid, deadline)
+    if not found:
+        raise ConfigError(f"The token is from a database that is no source in {path}. Pass the right `config`.")
 
 
 def wait_for(token: str, timeout: float, path: str | os.PathLike[str]) -> None:
@@ -82,8 +91,7 @@ def wait_for(token: str, timeout: float, path: str | os.PathLike[str]) -> None:
     deadline, trouble = time.monotonic() + timeout, ""
     while True:
         try:
-            with _link_to(Path(path).absolute(), parts[2]) as link:
-                return _wait(link, int(parts[1]), deadline)
+            return _wait_everywhere(Path(path).absolute(), parts[2], int(parts[1]), deadline)
         except (psycopg.Error, TieoutError) as error:
             if not is_outage(error):
                 raise
@@ -106,8 +114,10 @@ def _wait(link: _Link, xid: int, deadline: float) -> None:
     late = "The write has not reached the target in time. It is still on its way; see: tieout status"
     replicas = link.replicas()
     if link.config.captures:
-        changes, events = _written(link.source, xid, replicas)
+        changes, events, edits = _written(link.source, xid, replicas)
         until(lambda: _arrived(link, changes, events), late)
+        if edits and link.target.value("select true from @.conflicts where event_id = any ($1::uuid[])", array(edits)):
+            raise Parked("This side does not own what it wrote, so that is not passed on. See: tieout conflicts list")
     if others := [
         replica for replica in replicas.values() if replica.spec.settings.kind != "trigger" and not replica.cut_at
     ]:
@@ -129,16 +139,21 @@ def _committed(source: Database, xid: int) -> bool:
 Changes = dict[str, dict[tuple[str, ...], int]]  # by table and key, the last version
 
 
-def _written(source: Database, xid: int, replicas: dict[str, Replica]) -> tuple[Changes, list[UUID]]:
+def _written(source: Database, xid: int, replicas: dict[str, Replica]) -> tuple[Changes, list[UUID], list[UUID]]:
+    """Its rows, the ids that must reach the inbox, and those that may be conflicts."""
+    edits: list[UUID] = []
     changes: Changes = defaultdict(dict)
     events = source.column("select id from tieout.events where xid = $1", xid)
     for name, key, version, id in source.stream(
         "select table_name, key, version, id from @.changelog where xid = $1 order by version", xid
     ):
-        if name in replicas and (row := logs.row_key(name, key)) is not None:
+        if name in replicas:
+            if (row := logs.row_key(name, key)) is None:
+                raise Parked(f"The write to {name} is too large to be captured by its key. See: tieout dlq list")
+            edits += [id] * bool(replicas[name].spec.settings.owners)
             changes[name][row] = version
             events += [id] * (replicas[name].handled and bool(row))
-    return changes, events
+    return changes, events, edits
 
 
 def _arrived(link: _Link, changes: Changes, events: list[UUID]) -> bool:

@@ -9,7 +9,7 @@ from tieout.apply import images, logs
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
 from tieout.apply.transaction import Transaction
-from tieout.errors import BadMessage, Drift
+from tieout.errors import BadMessage, Drift, TieoutError
 from tieout.messages import Change, table_stream
 from tieout.retry import is_outage, summary
 from tieout.store import registry
@@ -42,6 +42,8 @@ def refuse_after_cutover(tx: Transaction, replica: Replica, changes: list[Change
 
 
 class TableWriter:
+    _passing: tuple[type[Exception], ...] = _CONFLICTS  # the row that has the value may be about to give it up
+
     def __init__(self, tx: Transaction, replica: Replica) -> None:
         self.tx = tx
         self.replica = replica
@@ -92,6 +94,8 @@ class TableWriter:
 
     def reproject(self, entries: list[Change]) -> None:
         """Write the ledger's own entries into the replica again."""
+        if self.replica.cut_at:
+            raise TieoutError(f"{self.replica.name} has just been cut over, so nothing more is written to it.")
         prepared, drift, _ = self._prepare(entries)
         self._project(prepared, prepared.changes)
         if drift:
@@ -188,7 +192,7 @@ class TableWriter:
 
     def _fail(self, change: Change, error: Exception) -> None:
         letter = dead_letter(change, error)
-        if isinstance(error, _CONFLICTS):  # the row that has the value may be about to give it up
+        if isinstance(error, self._passing):
             letter.state = "blocked"
             self.tx.holds.append(letter)
             self.tx.count(self.stream, "held")

@@ -180,11 +180,13 @@ class HandlerRunner:
         tx.db.run("savepoint handlers")
         try:
             if handler.batch:
+                conn.cause = None
                 with tx.trace.handling([call.message for call in chunk], handler.name, chunk[0].failures):
                     handler.function([call.argument for call in chunk], conn)
                     require_transaction(conn.pgconn.transaction_status)
             else:
                 for running, call in enumerate(chunk):  # noqa: B007  (it names the culprit below)
+                    conn.cause, conn.calls = call.message.event_id, 0
                     with tx.trace.handling((call.message,), call.handler.name, call.failures):
                         call.handler.function(call.argument, conn)
                         require_transaction(conn.pgconn.transaction_status)

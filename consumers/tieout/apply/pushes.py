@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from uuid import uuid4
 
 import msgspec
 
@@ -38,7 +39,7 @@ def push(db: Database, table: Table, changes: Sequence[Change], fresh: Histories
                 continue
         values = {name: _rounded((image or {}).get(name), settings.digits.get(name)) for name in fields}
         sent += [(key, settings.target_name(name), value) for name, value in values.items() if action == "update"]
-        calls.append(call(table, action, change.key, values))
+        calls.append((change.event_id or uuid4(), *call(table, action, change.key, values)))
     if calls:
         queue.add(db, settings.sink or "", calls)
         conflicts.expect(db, table.name_across, sent)

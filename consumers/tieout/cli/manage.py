@@ -75,7 +75,7 @@ def teardown(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False, skip: Skip =
     if not yes:
         losses = " and ".join(teardown.losses(loaded))
         confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{losses and f', losing {losses}'}?", yes)
-    for direction in reversed(pair.both(loaded)):
+    for direction in reversed(teardown.directions(loaded)):
         with pair.from_behind(direction):
             teardown.remove(direction, did, skip=skip or ())
     say(f"{loaded.name} is removed.")

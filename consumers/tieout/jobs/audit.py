@@ -5,7 +5,7 @@ notices, and only rows that it has accounted for are ever pruned.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from uuid import UUID
 
@@ -48,7 +48,9 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
             by_table[change[2]].append(change)
         for name, replica in registry.read(target).items():
             if name in by_table and replica.spec.settings.kind == "trigger":
-                lost = set(_lost(target, replica, {key: (version, xid) for xid, version, _, key, _ in by_table[name]}))
+                # A key's last change stands for the rest, except where it matters who changed what.
+                each = [(key, (version, xid)) for xid, version, _, key, _ in by_table[name]]
+                lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
                 missing.changes += lost.union(_unhandled(target, replica, by_table[name]))
         if len(missing.changes) > _MOST_MISSING:
             break
@@ -71,8 +73,10 @@ def _unhandled(
     return [rows[event_id] for event_id in inbox.lacks(target, list(lacking))]  # again: one may just have been released
 
 
-def _lost(target: Database, replica: Replica, latest: dict[str, tuple[int, int]]) -> Iterator[tuple[int, int, str]]:
-    keyed = [(logs.row_key(replica.name, key), place) for key, place in latest.items() if place[0] > replica.floor]
+def _lost(
+    target: Database, replica: Replica, latest: Iterable[tuple[str, tuple[int, int]]]
+) -> Iterator[tuple[int, int, str]]:
+    keyed = [(logs.row_key(replica.name, key), place) for key, place in latest if place[0] > replica.floor]
     rows = [(key, place) for key, place in keyed if key and len(key) == len(replica.key_types)]
     versions = replica.ledger.versions(target, [key for key, _ in rows])
     behind = [row for row, version in zip(rows, versions, strict=True) if version is None or version < row[1][0]]

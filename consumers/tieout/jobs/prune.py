@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 
+from tieout import fence
 from tieout.config import Config
 from tieout.pg.db import Database
 from tieout.sources import logs
-from tieout.store import inbox
+from tieout.store import conflicts, inbox, registry
 from tieout.tables import duration
 
 _INBOX_BATCH = 5_000
@@ -14,9 +15,22 @@ _DONE_WITH = {
     "commands": "at < $1 and outcome is not null",
     "answered": "at < $1",
     "processes": "moved_at < $1 and state in ('completed', 'compensated')",
-    "pushed": "at < $1",
 }
 _PAUSE = 0.05
+
+
+def forget_pushes(config: Config, target: Database, stop: threading.Event) -> None:
+    """A value that was sent, and that a later poll has not shown, never will be. It must not excuse a real conflict."""
+    sent = target.column(
+        """select id from @.pushed p, lateral (select table_name || ' ' || p.key) as line (name)
+           where at < now() - interval '1 min' and line.name not in (select key from @.queue)
+             and not exists (select from @.held where key = line.name)"""
+    )
+    if sent:
+        fence.catch_up(
+            config, target, target, [r for r in registry.read(target).values() if r.spec.settings.sink], stop
+        )
+        conflicts.settle(target, sent)
 
 
 def prune(config: Config, source: Database | None, target: Database | None, stop: threading.Event) -> None:

@@ -7,6 +7,7 @@ import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
+from uuid import UUID
 
 import msgspec
 import psycopg
@@ -74,6 +75,8 @@ class Connection(psycopg.Connection[Any]):
     """What handlers get. Ours find their way back to the pipeline's schema through it."""
 
     database: "Database"
+    cause: UUID | None = None  # the one event that is being handled
+    calls = 0  # to sinks, that it has queued
 
 
 class Database:

@@ -164,6 +164,9 @@ class Jobs:
             elif self._slot_confirms(source):
                 logs.account(source, config, seen.xmin)
         prune.prune(config, source if config.captures else None, target if config.target else None, self.stop)
+        if config.polled_topics:
+            with contextlib.suppress(fence.NotPassed):
+                prune.forget_pushes(config, target, self.stop)
 
     def _slot_confirms(self, source: Database) -> bool:
         passed = "select confirmed_flush_lsn >= $2::text::pg_lsn from pg_replication_slots where slot_name = $1"

@@ -31,11 +31,14 @@ class _Statements(msgspec.Struct):
 
 
 class Projection:
-    def __init__(self, table: Table, ledger: Ledger, input_types: Mapping[str, str]) -> None:
+    def __init__(self, table: Table, ledger: Ledger, input_types: Mapping[str, str], *, loaded: bool) -> None:
         """`input_types` make a source column in an expression sort and compare as it does in the source."""
         self.table = table
         self._input_types = input_types
         self._ledger = ledger
+        # A table that both sides write is live, so once it is loaded its foreign keys and triggers have their say.
+        self._keys_off = table.target.has_foreign_keys and not (table.settings.owners and loaded)
+        self._deferred_triggers: list[str] | None = None
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
         self._statements: dict[Columns, _Statements] = {}
@@ -71,11 +74,14 @@ class Projection:
 
     def truncate(self, db: Database, version: int) -> None:
         """Remove every row, and every ledger entry, older than `version`."""
+        if not self.table.settings.makes_rows:
+            return
         keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
         with self._as_replica(db):
-            if self.table.settings.makes_rows:
-                older = f"select {keys} from {self._ledger.name} where version < $1 and image is not null"
-                db.run(self._delete(older), version)
+            db.run(
+                self._delete(f"select {keys} from {self._ledger.name} where version < $1 and image is not null"),
+                version,
+            )
         db.run(f"delete from {self._ledger.name} where version < $1", version)
 
     def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
@@ -102,15 +108,26 @@ class Projection:
     @contextlib.contextmanager
     def _as_replica(self, db: Database) -> Iterator[None]:
         """Children arrive before their parents, so foreign keys are off, as for PostgreSQL's own subscribers."""
-        if self.table.target.has_foreign_keys:
+        if self._keys_off:
             db.run("set local session_replication_role = replica")
         if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
             db.run("select set_config('tieout.origin', $1, true)", db.schema)
         yield  # after an error, the caller's rollback puts the settings back
         if self.table.settings.owners:
+            self._fire_deferred(db)
             db.run("set local tieout.origin = ''")
-        if self.table.target.has_foreign_keys:
+        if self._keys_off:
             db.run("set local session_replication_role = default")
+
+    def _fire_deferred(self, db: Database) -> None:
+        """At the commit, what these triggers write could no longer be told from a person's edit."""
+        if self._deferred_triggers is None:
+            deferred = "from pg_constraint where conrelid = $1::regclass and contype = 't' and condeferred"
+            self._deferred_triggers = db.column(
+                f"select connamespace::regnamespace || '.' || quote_ident(conname) {deferred}", self._target
+            )
+        if names := ", ".join(self._deferred_triggers):
+            db.run(f"set constraints {names} immediate; set constraints {names} deferred")
 
     def _key_select(self, literals: Sequence[str]) -> str:
         table = self.table

@@ -34,10 +34,12 @@ class Backlog(Struct):
     error: str | None
 
 
-def add(db: Database, sink: str, calls: Sequence[tuple[str, str]]) -> None:
-    """Each is a key and a JSON payload."""
-    insert = "insert into @.queue (sink, key, payload) select $1, unnest($2::text[]), unnest($3::text[])"
-    db.run(insert, sink, *arrays(calls, 2))
+def add(db: Database, sink: str, calls: Sequence[tuple[UUID, str, str]]) -> None:
+    """Each is an id, a key and a JSON payload."""
+    insert = (
+        "insert into @.queue (sink, call_id, key, payload) select $1, * from unnest($2::uuid[], $3::text[], $4::text[])"
+    )
+    db.run(insert, sink, *arrays(calls, 3))
 
 
 def restore(

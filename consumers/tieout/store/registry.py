@@ -36,7 +36,7 @@ class Replica(msgspec.Struct, dict=True):
     doubted_at: datetime | None
     unknown: list[str]
     removed: bool
-    cut_at: datetime | None
+    cut_at: datetime | None = None
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -44,7 +44,7 @@ class Replica(msgspec.Struct, dict=True):
 
     @functools.cached_property
     def projection(self) -> Projection:
-        return Projection(self.spec, self.ledger, self.input_types)
+        return Projection(self.spec, self.ledger, self.input_types, loaded=self.loaded)
 
 
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
@@ -145,6 +145,7 @@ def remove(db: Database, replica: Replica) -> None:
     db.run("update @.tables set removed = true, revision = revision + 1 where id = $1", replica.id)
     replica.ledger.drop(db)
     polls.forget(db, replica.id)
+    db.run("delete from @.verdicts where table_name = $1", replica.name)
 
 
 def doubt(db: Database, name: str, reason: str) -> None:

@@ -85,8 +85,15 @@ class Dispatcher:
 
     def run(self, db: Database) -> None:
         """Until we are stopped and the calls that are under way have ended."""
-        lines: dict[str, deque[Queued]] = {}
         running: dict[str, tuple[threading.Thread, float]] = {}
+        try:
+            self._dispatch(db, running)
+        finally:  # or, once the database is back, they could be overtaken
+            for thread, deadline in running.values():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _dispatch(self, db: Database, running: dict[str, tuple[threading.Thread, float]]) -> None:
+        lines: dict[str, deque[Queued]] = {}
         results: Results = channels.SimpleQueue()
         look_at = 0.0
         while running or not self._stop.is_set():
@@ -105,7 +112,7 @@ class Dispatcher:
                     thread.start()
             done = []
             for key, error in self._ended(running, results):
-                if error:
+                if error is not None:
                     self._fail(db, lines.pop(key)[0], error)
                     continue
                 done.append(lines[key].popleft().id)
