@@ -101,13 +101,14 @@ return tieout.emit(aggregate, key, type, payload::json, event_id, traceparent);
 
 -- The same for a command. The payload is JSON, as text, json or jsonb.
 create or replace function tieout.send(
-    receiver text, key text, type text, payload anycompatible, timeout interval default '5 min', command_id uuid default null
+    receiver text, key text, type text, payload anycompatible, timeout interval default '5 min', command_id uuid default null,
+    reply_to text default null
 ) returns uuid language plpgsql as $$
 begin
     command_id := coalesce(command_id, tieout.new_id());
     insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload, kind, route)
     values (command_id, receiver, key, send.type, send.payload::text::json::text, 'command',
-            json_build_object('timeout', date_part('epoch', timeout))::text)
+            json_build_object('timeout', date_part('epoch', timeout), 'reply_to', reply_to)::text)
     on conflict (id) do nothing;
     return command_id;
 end $$;

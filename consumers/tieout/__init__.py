@@ -2,7 +2,7 @@
 
 import os
 
-from tieout.app import App, Run, Step
+from tieout.app import App, Run, Step, defer
 from tieout.emit import Avro, emit, send, start, token
 from tieout.errors import Parked, Refuse, Retry, TieoutError, Timeout
 from tieout.messages import Call, Change, Command, Event, Reply
@@ -25,6 +25,7 @@ __all__ = [
     "Step",
     "TieoutError",
     "Timeout",
+    "defer",
     "emit",
     "send",
     "start",

@@ -1,5 +1,6 @@
 """What the user declares: handlers, receivers of commands, processes and sinks."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from uuid import UUID, uuid5
@@ -82,6 +83,17 @@ class Sink:
         parent = traceparent(self.name, key, "call", identity)
         insert = "insert into @.queue (sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5)"
         db.run(insert, self.name, key, identity, encode(payload), parent)
+
+
+def defer(tx: Any, statement: Any, parameters: Any = ()) -> None:
+    """In a handler: like `tx.execute`, for a statement whose result is not needed, and several times as fast.
+
+    It is sent together with others, before the next use of `tx` at the latest. If it fails, so does its handler.
+    """
+    try:
+        tx.deferred.append((statement, copy.copy(parameters)))
+    except AttributeError:
+        raise TieoutError("Only a handler can defer a statement. Pass the `tx` that it was given.") from None
 
 
 def _seconds(text: str, whose: str) -> float:

@@ -141,9 +141,17 @@ def send(
     return _add(conn, identity, receiver, key, type, encode(payload), encode(route))
 
 
-def start(conn: Any, process: str, key: object, input: object = None, *, idempotency_key: str | None = None) -> Any:
+def start(
+    conn: Any,
+    process: str,
+    key: object,
+    input: object = None,
+    *,
+    idempotency_key: str | None = None,
+    reply_to: str | None = None,
+) -> Any:
     """Begin a process, if the transaction that `conn` is in commits. Returns the process's id."""
-    return send(conn, process_receiver(process), key, START, input, idempotency_key=idempotency_key)
+    return send(conn, process_receiver(process), key, START, input, idempotency_key=idempotency_key, reply_to=reply_to)
 
 
 def process_receiver(process: str) -> str:

@@ -17,6 +17,7 @@ from tieout.store.registry import Replica
 
 CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
 _STALL_SECONDS = 120
+_POLL_SECONDS = 900
 _CHECK_SECONDS = 3
 _CONSUMING = "consuming"
 
@@ -96,16 +97,24 @@ def wait(
 
 
 def catch_up(
-    config: Config, source: Database, target: Database, replicas: Sequence[Replica], stop: threading.Event | None = None
+    config: Config,
+    source: Database,
+    target: Database,
+    replicas: Sequence[Replica],
+    stop: threading.Event | None = None,
+    *,
+    poll: bool = True,
 ) -> None:
-    """Return when all that the sources of these tables have now is applied or held, whatever brings each."""
+    """Return when all that the sources of these tables have now is applied or held, whatever brings each.
+
+    Without `poll`, it is enough that what has been polled already is.
+    """
     stop = stop or threading.Event()
     number = request(source) if any(replica.spec.settings.is_captured for replica in replicas) else None
     topics = [topic for replica in replicas if (topic := replica.spec.settings.topic)]
     if polled := [replica for replica in replicas if replica.spec.settings.kind == "poll"]:
         topics.append(config.polled_topic)
-        if consumers(target):  # with none there is no poller either, and so nothing on its way
-            await_polls(target, polled, stop)
+        await_polls(target, polled if poll else [], stop)
     wait(config, target, number, stop, ends=foreign_ends(config, topics))
 
 
@@ -113,10 +122,15 @@ def await_polls(target: Database, replicas: Sequence[Replica], stop: threading.E
     """Return when a poll of each that began after now has been published."""
     asked = polls.request(target, [replica.id for replica in replicas])
     for replica in replicas:
-        while not ((poll := polls.read(target)[replica.id]).tried_at and poll.tried_at >= asked):
+        seen, moved_at = None, time.monotonic()
+        while (poll := polls.read(target).get(replica.id)) and not (poll.tried_at and poll.tried_at >= asked):
+            if poll != seen:
+                seen, moved_at = poll, time.monotonic()
             if stop.wait(0.01) or not consumers(target):
-                raise NotPassed("No consumer is polling any more. Start one with: tieout run")
-        if poll.error:
+                raise NotPassed(f"No consumer is running, so {replica.name} is not polled. Start one with: tieout run")
+            if time.monotonic() - moved_at > _POLL_SECONDS:
+                raise NotPassed(f"A poll of {replica.name} has not moved for {_POLL_SECONDS} s. Check its source.")
+        if poll and poll.error:
             raise NotPassed(f"{replica.name} cannot be polled. {poll.error}")
 
 

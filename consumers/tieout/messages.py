@@ -125,7 +125,7 @@ class Route(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     correlation: str | None = None  # the same for every attempt at one step of a process
     timeout: float | None = None
     command: UUID | None = None  # what a reply answers
-    outcome: Literal["done", "refused", "timeout", "retry", "cancel"] = "done"  # the last three: from its own mediator
+    outcome: Literal["done", "refused", "timeout", "retry", "cancel", "abandon"] = "done"  # the last four: to ourselves
 
 
 # The first word of a stream's name, by its messages' kind. A call is what a sink failed on.

@@ -1,5 +1,6 @@
 """Handlers: once per event_id, in each key's order, and what happens when one fails."""
 
+import contextlib
 import enum
 import random
 from collections import Counter
@@ -272,3 +273,23 @@ def test_what_no_handler_can_be_given_is_parked_in_its_keys_order(p, direct, app
     numbered(p, [secret, "k", "other"])
     direct.apply()
     assert (done(p), p.held()) == ([2], [("dead", secret), ("dead", "k"), ("waiting", secret), ("waiting", "k")])
+
+
+def test_deferred_statements_keep_their_order_and_a_failing_one_parks_only_its_own_event(p, direct, app):
+    p.target("alter table done add check (n <> 13)")
+    insert = "insert into done (key, n) values (%s, %s)"
+
+    @app.on("a")
+    def handle(event, tx):
+        tieout.defer(tx, insert, [event.key] if event.payload == 20 else [event.key, event.payload])
+        if event.payload in (14, 21):
+            with contextlib.suppress(psycopg.Error), tx.transaction():
+                tieout.defer(tx, insert, ["undone", -1])
+                raise psycopg.Rollback
+        if event.payload == 70:
+            assert tx.execute("select max(n) from done").fetchone() == (70,)
+
+    numbered(p, range(120))
+    direct.apply()
+    assert p.held() == [("dead", "13"), ("dead", "20")]
+    assert done(p) == [n for n in range(120) if n not in (13, 20)]

@@ -11,6 +11,7 @@ from tests.support.pipeline import KAFKA, eventually
 from tieout.admin import doctor
 from tieout.errors import ConfigError
 from tieout.jobs import poll
+from tieout.kafka.publish import Publisher
 from tieout.pg.db import source_of, target_of
 from tieout.sources import table as postgres
 from tieout.store import polls, registry
@@ -116,6 +117,22 @@ def test_the_cursor_stays_until_kafka_has_taken_the_rows(p):
     assert (sent, error[:28], "cannot be polled" in p.problems()) == (0, "Kafka did not take a message", True)
     limit(1_000_000)
     assert poll_once(p) == (1, "")
+
+
+def test_a_change_that_was_published_and_not_recorded_is_taken_back_if_the_source_has(p, monkeypatch):
+    p.source(f"{MEMO}; insert into memo (body) values ('a'), ('b')")
+    polled(p, '[tables.memo]\ncapture = "poll"')
+    poll_once(p)
+    p.source("update memo set body = 'A' where id = 1; insert into memo (body) values ('c')")
+    publish = Publisher.publish
+    with monkeypatch.context() as crash:
+        crash.setattr(Publisher, "publish", lambda *arguments: publish(*arguments) / 0)
+        assert poll_once(p)[0] == 2
+    p.source("update memo set body = 'a' where id = 1; delete from memo where id = 3")
+    assert [poll_once(p), poll_once(p)] == [(2, ""), (0, "")]
+    assert p.target.one(f"select position from {p.state}.polls") <= published(p)  # as a restored target will count
+    p.drain()
+    p.assert_agrees("memo")
 
 
 def test_what_polling_cannot_see_is_repaired_in_a_table_and_in_a_view_and_a_change_table_shows_deletes(p):

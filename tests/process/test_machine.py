@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tieout
 from tieout.messages import Route
-from tieout.process.machine import Machine, correlation
+from tieout.process.machine import Machine, correlation, plan_of
 from tieout.store.processes import Instance
 
 STEPS = [
@@ -18,8 +18,8 @@ STEPS = [
 
 
 def begun(steps=STEPS):
-    one = Instance(uuid4(), "order", "7", [step.name for step in steps], msgspec.Raw(b'{"n": 1}'))
-    machine = Machine(one, tieout.App().process("order", steps), "shop")
+    process = tieout.App().process("order", steps)
+    machine = Machine(Instance(uuid4(), "order", "7", plan_of(process), msgspec.Raw(b'{"n": 1}')), process, "shop")
     machine.advance()
     return machine
 
@@ -29,7 +29,8 @@ def answer(machine, command, outcome="done", payload=b'"so"'):
 
 
 def order(machine, what):
-    machine.hear(Route("shop", correlation(machine.one.id, "", False), outcome=what), b'"someone"')
+    sent = machine.one.awaited or machine.one.doubt
+    machine.hear(Route("shop", correlation(machine.one.id, "", False), None, sent and sent.id, what), b'"someone"')
 
 
 @settings(max_examples=400)
@@ -62,15 +63,17 @@ def test_in_any_order_of_replies_and_timeouts_it_ends_with_all_effects_or_none(d
             answer(machine, data.draw(st.sampled_from(known)))
         elif move == "timeout":
             answer(machine, machine.commands[-1], "timeout")
-        elif move == "retry" or (move == "cancel" and machine.one.state == "running"):
+        elif move in ("retry", "cancel"):
             order(machine, move)
     while waiting(None) or replies:
         serve(waiting(None)[0], False) if waiting(None) else answer(machine, *replies.pop(0))
 
     standing = {step.name for step in STEPS[:2] if correlation(machine.one.id, step.name, False) in effects}
     undone = {step.name for step in STEPS if correlation(machine.one.id, step.name, True) in effects}
-    assert (machine.one.state, undone) in (("completed", set()), ("compensated", standing))
-    assert machine.one.state == "compensated" or len(effects) == 3
+    notified = correlation(machine.one.id, "notify", False) in effects  # which cannot be undone
+    ends = [("completed", set(), True), ("compensated", standing, False), ("stuck", standing, True)]
+    assert (machine.one.state, undone, notified) in ends
+    assert machine.one.state != "completed" or len(effects) == 3
 
 
 def test_a_refusal_compensates_in_reverse_with_each_steps_own_result():
@@ -103,4 +106,25 @@ def test_giving_up_on_a_refused_compensation_is_not_called_compensated():
         answer(machine, machine.commands[-1], outcome)
     assert (machine.one.state, machine.one.why) == ("stuck", "The compensation of charge was refused: so")
     order(machine, "cancel")
+    assert machine.one.state == "stuck"
+    order(machine, "abandon")
     assert (machine.one.state, machine.one.given_up) == ("abandoned", ["charge"])
+
+
+def test_a_step_whose_receiver_or_compensation_has_changed_is_not_sent():
+    for edit in ({"receiver": "other bank"}, {"undo": None}):
+        machine = begun()
+        answer(machine, machine.commands[0])
+        steps = [msgspec.structs.replace(STEPS[0], **edit), *STEPS[1:]]
+        changed = Machine(machine.one, tieout.App().process("order", steps), "shop")
+        answer(changed, machine.commands[1], "refused")
+        assert (changed.commands, machine.one.state) == ([], "stuck")
+
+
+def test_a_cancel_waits_for_a_step_that_cannot_be_undone():
+    machine = begun()
+    for _ in range(2):
+        answer(machine, machine.commands[-1])
+    order(machine, "cancel")
+    answer(machine, machine.commands[-1])
+    assert (machine.one.state, len(machine.commands)) == ("completed", 3)

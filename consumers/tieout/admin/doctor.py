@@ -188,7 +188,7 @@ def _polling(config: Config) -> Found:
                 yield "warning", f"{name} is never reconciled, and no poll shows a deleted row. Give it a schedule."
             if not settings.cursor or settings.capture == "file":
                 continue
-            if late > overlap / 2 and replica.spec.source.origin != "catalog":
+            if late > overlap / 2:
                 yield (
                     "warning",
                     (

@@ -130,8 +130,6 @@ class Relayed(Stream):
 
     def mend(self, report: Report, *, new_slot: bool) -> None:
         self.create_slot()
-        if new_slot:  # the source's transaction numbers may have started again
-            self.source.run("update tieout.pipelines set relayed = pg_current_snapshot() where name = $1", self.slot)
 
     def start(self, cluster: Cluster) -> None:
         self._stopped.close()

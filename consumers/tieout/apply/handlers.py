@@ -191,6 +191,7 @@ class HandlerRunner:
                         call.handler.function(call.argument, conn)
                         require_transaction(conn.pgconn.transaction_status)
             running = None
+            conn.flush()
             tx.check_deferred()
             tx.db.run("release handlers")
         except (Exception, SystemExit) as error:

@@ -1,6 +1,6 @@
 """Turns a source's state into changes: reads what may have changed, and publishes what is not as it was last sent.
 
-The cursor, and the record of what was sent, move only after Kafka has confirmed every message.
+What is about to be sent is noted first, as pending. The cursor moves only after Kafka has confirmed every message.
 """
 
 import contextlib
@@ -108,6 +108,8 @@ class _Round:
 
     def run(self) -> None:
         poll, poller = self._poll, self._poller
+        if poll.pending:
+            polls.doubt_pending(self._db, poll)
         # Taken before the source is read, so that of two readings the later has the higher version. The topic's
         # length keeps that true after the target has been restored.
         ends = poller.cluster.ends(poller.cluster.topics([self._topic]).values())
@@ -115,7 +117,7 @@ class _Round:
         self._source.cursor = cursor = msgspec.json.decode(poll.cursor or "null")
         with tempfile.TemporaryFile() as spool, contextlib.closing(self._pages(cursor)) as pages:
             for first in pages:
-                with self._db.transaction():  # what is noted as sent commits only once Kafka has confirmed it all
+                with self._db.transaction():
                     for page in itertools.chain([first], pages):
                         if poller.stop.is_set():
                             raise Outage("It was stopped.")
@@ -126,7 +128,13 @@ class _Round:
                         raise TieoutError(
                             f"The poll of {self._table.name} ended with no cursor. Give its last Page one."
                         )
-                    self._checkpoint(page, spool)
+                    if page.whole:
+                        self._find_deletes(page, spool)
+                    if self._news:
+                        self._db.run(
+                            "update @.polls set pending = $2 where table_id = $1", poll.table_id, self._position
+                        )
+                self._checkpoint(page, spool)
         if not self._replica.loaded:
             fence.wait(
                 poller.config,
@@ -204,21 +212,19 @@ class _Round:
 
     def _checkpoint(self, page: Page, spool: IO[bytes]) -> None:
         db, poll = self._db, self._poll
-        if page.whole:
-            self._find_deletes(page, spool)
         if self._news:
             self._poller.publisher.publish(self._records(spool))
+            poll.position, self._position = self._position, self._position + 1
         db.run(
-            """update @.polls set cursor = $2, position = $3, last_key = $4, spared = $5, lateness = $6,
+            """update @.polls set cursor = $2, position = $3, pending = null, last_key = $4, spared = $5, lateness = $6,
                                   news_at = case when $7 then now() else news_at end where table_id = $1""",
-            *(poll.table_id, _encode(page.cursor).decode(), self._position, poll.last_key, poll.spared),
+            *(poll.table_id, _encode(page.cursor).decode(), poll.position, poll.last_key, poll.spared),
             *(poll.lateness, bool(self._news or self._table.settings.capture == "file")),
         )
-        if not self._replica.loaded:
+        if self._news and not self._replica.loaded:
             db.run("update @.tables set loaded_rows = loaded_rows + $2 where id = $1", poll.table_id, self._news)
         spool.seek(0)
         spool.truncate()
-        self._position += 1
         self._news = self._rows = 0
         self._listing, self._unlisted, self._last_known = False, [], None
 

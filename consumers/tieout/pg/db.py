@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import functools
+import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Self, TypeVar
 from uuid import UUID
 
@@ -77,6 +79,28 @@ class Connection(psycopg.Connection[Any]):
     database: "Database"
     cause: UUID | None = None  # the one event that is being handled
     calls = 0  # to sinks, that it has queued
+    deferred: list[tuple[Any, Any]]  # statements and their parameters, which `tieout.defer` has put off
+
+    def flush(self) -> None:
+        if self.deferred:
+            with self.pipeline(), super().cursor() as cursor:
+                for statement, group in itertools.groupby(self.deferred, itemgetter(0)):
+                    cursor.executemany(statement, map(itemgetter(1), group))
+            self.deferred = []  # only now: a failure that a handler swallows must come again
+
+    def cursor(self, *arguments: Any, **options: Any) -> Any:
+        self.flush()
+        return super().cursor(*arguments, **options)
+
+    @contextlib.contextmanager
+    def transaction(self, *arguments: Any, **options: Any) -> Iterator[psycopg.Transaction]:
+        self.flush()
+        with super().transaction(*arguments, **options) as transaction:
+            try:
+                yield transaction
+                self.flush()
+            finally:
+                self.deferred = []
 
 
 class Database:
@@ -89,7 +113,7 @@ class Database:
         self.schema = schema
         self._parts = parse_dsn(dsn, side)
         self._settings = {**_PINNED, **(settings or {})}
-        self._conn: psycopg.Connection[Any] | None = None
+        self._conn: Connection | None = None
         self._writes = writes
         self._depth = 0
 
@@ -100,7 +124,7 @@ class Database:
         self.close()
 
     @property
-    def conn(self) -> psycopg.Connection[Any]:
+    def conn(self) -> Connection:
         # Inside a transaction a lost connection must fail: a new one would carry on outside it.
         if self._conn is None or (self._conn.closed and not self._depth):
             self._conn = self._connect()
@@ -116,11 +140,11 @@ class Database:
         if self._conn is not None:
             self._conn.close()
 
-    def _connect(self) -> psycopg.Connection[Any]:
+    def _connect(self) -> Connection:
         parts = {"application_name": self.schema, **_CONNECTION_DEFAULTS, **self._parts, "client_encoding": "utf8"}
         try:
             conn = Connection.connect(autocommit=True, **parts)
-            conn.database = weakref.proxy(self)
+            conn.database, conn.deferred = weakref.proxy(self), []
         except psycopg.OperationalError as error:
             reason = summary(error).removeprefix("connection failed: ")
             raise Outage(
@@ -171,6 +195,7 @@ class Database:
 
     def roll_back_to(self, savepoint: str) -> bool:
         """Whether it could be done. If not, the transaction or the connection is gone."""
+        self.conn.deferred = []
         with contextlib.suppress(psycopg.OperationalError):
             result = self.conn.pgconn.exec_(f"rollback to {savepoint}; release {savepoint}".encode())
             return result.status == psycopg.pq.ExecStatus.COMMAND_OK

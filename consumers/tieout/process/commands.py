@@ -34,6 +34,7 @@ class Receiver(Handler):
         step = raw.route.correlation  # a mediator that has had no answer asks again, under a new id
         if step and (known := db.value("select payload from @.answered where correlation = $1", step)):
             return reply(db, raw, known)
+        tx.flush()
         db.run("savepoint command")  # the runner's own savepoint releases it
         try:
             payload = encode(self._handler.function(command, tx))

@@ -18,7 +18,7 @@ from tieout.handler import RawHandler
 from tieout.messages import RawEvent, Route
 from tieout.pg.db import Connection, Database
 from tieout.process import commands, outbox
-from tieout.process.machine import Machine, correlation, run_of, split
+from tieout.process.machine import Machine, correlation, plan_of, run_of, split
 from tieout.store import processes
 from tieout.store.processes import ENDED, Instance
 
@@ -36,7 +36,7 @@ class Mediator:
                 return
             parent = traceparent(process.name, message.key, "start", message.event_id) or message.traceparent
             input = msgspec.json.decode(message.payload, type=msgspec.Raw)
-            one = Instance(message.event_id, process.name, message.key, list(process.steps), input, parent)
+            one = Instance(message.event_id, process.name, message.key, plan_of(process), input, parent)
             machine = Machine(one, process, self._pipeline)
             machine.advance()
             self._save([machine], tx)
@@ -79,7 +79,13 @@ def tell(
     for one in instances:
         sent = one.awaited or one.doubt
         step = correlation(one.id, sent.step if sent else "", bool(sent and sent.undo))
-        route = Route(pipeline, step, None, sent.id if sent else None, news)
+        route = Route(
+            pipeline,
+            step,
+            None,
+            sent.id if sent else None,
+            "abandon" if news == "cancel" and one.state == "stuck" and one.failure else news,
+        )
         receiver = (sent and sent.receiver) or process_receiver(one.name)
         messages.append(
             outbox.Outgoing(new_id(), "reply", receiver, one.key, news, encode(who), one.traceparent, route)

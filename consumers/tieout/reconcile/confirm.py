@@ -138,7 +138,8 @@ class Confirmer:
         if self._stalled or self._horizon is not None:
             return not self._stalled
         try:
-            fence.catch_up(self.config, self.source.db, self.target.db, [self.replica], self.stop)
+            polling = bool(fence.consumers(self.target.db))  # with no poller, nothing more is on its way
+            fence.catch_up(self.config, self.source.db, self.target.db, [self.replica], self.stop, poll=polling)
         except fence.NotPassed as error:
             if self.stop.is_set():
                 raise Stopped("The reconciliation was stopped.") from None

@@ -18,11 +18,13 @@ _CHUNK = 10_000
 
 class Stage:
     def __init__(self, db: Database, table: Table, source: Source) -> None:
-        self.db, self._source, self.fetches = db, source, source.has("fetch")
+        self.db, self._source = db, source
+        # Rows are confirmed a page at a time, each behind a poll. Where that is a whole scan, once must do for all.
+        self.fetches = source.has("fetch") and (source.has("poll") or table.settings.kind != "poll")
         self.table = msgspec.structs.replace(table, source=msgspec.structs.replace(table.source, schema="pg_temp"))
         self._name, self._key = qualified(self.table.source), quote_all(table.source.key_order)
         self._types = {
-            column.name: column.sized if db.value("select to_regtype($1)", column.base) else "text"
+            column.name: column.base if db.value("select to_regtype($1)", column.base) else "text"
             for column in table.source.columns
         }
 
@@ -32,7 +34,7 @@ class Stage:
         columns = ", ".join(f"{quote(name)} {type}" for name, type in self._types.items())
         self.db.run(f"discard temp; create temp table {self._name} ({columns})")
         with opening.blaming(self.table.name):
-            self._add(self._source.fetch(keys) if keys and self.fetches else self._source.scan())
+            self._add(self._source.fetch(keys) if keys and self._source.has("fetch") else self._source.scan())
         twins = f"select row({self._key})::text from {self._name} group by {self._key} having count(*) > 1 limit 1"
         self.db.run(f"create index on {self._name} ({self._key}); analyze {self._name}")
         if key := self.db.value(twins):
@@ -49,9 +51,15 @@ class Stage:
                 self._add(self._source.fetch([tuple(key) for key in keys]))
 
     def _add(self, rows: Iterable[Row]) -> None:
-        """A value is read as its type without a size, so that one which is too long fails and is not cut."""
-        columns = self.table.source.columns
-        types = [column.base if self._types[column.name] != "text" else "text" for column in columns]
-        insert = f"insert into {self._name} select {unnest(types, [quote(column.name) for column in columns])}"
+        """A value takes its column's size, as it does in the replica, unless that would change it."""
+        columns, names = self.table.source.columns, [quote(name) for name in self._types]
+        fitted = [
+            f"case when {name}::{column.sized} = {name} then {name}::{column.sized} else {name} end"
+            if column.builtin and column.sized != column.base
+            else name
+            for name, column in zip(names, columns, strict=True)
+        ]
+        typed = unnest(list(self._types.values()), names)
+        insert = f"insert into {self._name} select {', '.join(fitted)} from (select {typed}) as given"
         for chunk in literals.chunked(rows, _CHUNK):
             self.db.run(insert, *arrays(literals.tuples(chunk, list(self._types)), len(columns)))

@@ -80,7 +80,7 @@ class Jobs:
             self._spawn("poll", 0.05, poll.Poller(config, share, stop).run, everywhere=True)
         for sink in self.app.sinks.values():
             self._spawn(f"sink {sink.name}", 0.5, functools.partial(self._dispatch, sink))
-        if self.app.processes:
+        if config.captures and config.target and not config.is_back:  # also for processes that are no longer declared
             self._spawn("timeouts", 0.5, lambda source, target: mediator.fire_timeouts(config, source, target, stop))
 
     def _dispatch(self, sink: Sink, _: Database, target: Database) -> None:

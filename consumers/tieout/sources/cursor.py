@@ -140,6 +140,8 @@ class CursorSource(Source):
                 yield Page(rows, msgspec.to_builtins(progress))
             following.rested = now + timedelta(seconds=count // _UNSTAMPED_RATE) if count >= _UNSTAMPED_RATE else None
         yield Page(cursor=msgspec.to_builtins(following))
+        if saved.next:  # that only finished an earlier poll, and whoever asked for this one wants all that there is now
+            yield from CursorSource.poll(self, msgspec.to_builtins(following))
 
     @property
     def _overlap(self) -> timedelta:

@@ -27,6 +27,10 @@ class Snapshot(msgspec.Struct):
         """All transactions below this one had ended."""
         return int(self.text.split(":")[0])
 
+    @property
+    def xmax(self) -> int:
+        return int(self.text.split(":")[1])
+
 
 def snapshot(db: Database) -> Snapshot:
     return Snapshot(db.value("select pg_current_snapshot()::text"))

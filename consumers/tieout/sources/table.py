@@ -60,16 +60,14 @@ class PostgresSource(CursorSource):
     def poll(self, cursor: Any) -> Iterator[Page]:
         settled = (self._db.conn, int(self._db.value("select pg_snapshot_xmin(pg_current_snapshot())::text")))
         yield from super().poll(cursor)
-        resumed = cursor and cursor.get("after")  # then the rows before that were read at an earlier time
-        self._settled = None if resumed or self._log.shape.is_view else settled
+        whole = cursor and not (cursor.get("after") or cursor.get("rested"))  # or some rows were passed over
+        self._settled = settled if whole and not self._log.shape.is_view else None
 
     def read(self, since: Bound | None, after: Sequence[str] | None) -> Iterator[list[Row]]:
         stamp = [self.settings.cursor] if self.settings.cursor and since is not None else []
         shape, order = self._log.shape if stamp else self._shape, [*stamp, *self.key]
         names = list(dict.fromkeys([*order, *(() if stamp and self.settings.changes else self._shape.names)]))
-        news = "true"
-        if stamp and self._settled and self._settled[0] is self._db.conn:  # the overlap's old rows need not travel
-            news = f"age(xmin) <= age('{self._settled[1] & 0xFFFFFFFF}'::xid)"
+        news = self._news() if stamp else "true"
         while True:
             start = [(after[0] if after else literal(since))] if stamp else []
             wanted = [f"{quote(name)} >= $1{'::bigint' * isinstance(since, int) * (not after)}" for name in stamp]
@@ -86,10 +84,15 @@ class PostgresSource(CursorSource):
                 return
 
     def unstamped(self) -> Iterator[list[Row]]:
-        shape, cursor = self._shape, self.settings.cursor or ""
-        if self._log.shape.column(cursor).nullable:
-            select = f"select {quote_all(shape.names)} from {catalog.qualified(shape)} where {quote(cursor)} is null"
-            yield from self._pages(select, [], shape.names)
+        wanted = f"{quote(self.settings.cursor or '')} is null and {self._news()}"
+        select = f"select {quote_all(self._shape.names)} from {catalog.qualified(self._shape)} where {wanted}"
+        nullable = self._log.shape.column(self.settings.cursor or "").nullable
+        return self._pages(select, [], self._shape.names) if nullable else iter(())
+
+    def _news(self) -> str:
+        """Rows that this connection has read before need not travel again."""
+        known = self._settled and self._settled[0] is self._db.conn
+        return f"age(xmin) <= age('{self._settled[1] & 0xFFFFFFFF}'::xid)" if self._settled and known else "true"
 
     def _pages(self, select: str, parameters: list[Any], names: list[str]) -> Iterator[list[Row]]:
         page: list[Row] = []

@@ -10,12 +10,14 @@ from tieout.pg.arrays import array
 from tieout.pg.db import Database
 
 _PAGE = 10_000
+_LIVE = "from @.polls p join @.tables on id = table_id where cut_at is null"
 
 
 class Poll(Struct):
     table_id: int
     cursor: str | None
     position: int
+    pending: int | None
     last_key: str | None
     tried_at: datetime | None
     began_at: datetime | None
@@ -26,7 +28,7 @@ class Poll(Struct):
 
 
 def read(db: Database) -> dict[int, Poll]:
-    return {poll.table_id: poll for poll in db.structs(Poll, "select * from @.polls")}
+    return {poll.table_id: poll for poll in db.structs(Poll, f"select p.* {_LIVE}")}
 
 
 def begin(db: Database, table_id: int) -> None:
@@ -40,9 +42,7 @@ def forget(db: Database, table_id: int) -> None:
 
 def due(db: Database) -> list[int]:
     due = "due_at <= now() or wanted_at > coalesce(tried_at, '-infinity')"
-    return db.column(
-        f"select id from @.polls join @.tables on id = table_id where ({due}) and cut_at is null order by due_at"
-    )
+    return db.column(f"select id {_LIVE} and ({due}) order by due_at")
 
 
 def request(db: Database, ids: Sequence[int]) -> datetime:
@@ -59,7 +59,7 @@ def differing(db: Database, table_id: int, keys: str, digests: str) -> tuple[lis
     differing, last_known = db.rows(
         """select json_agg(array[place - 1, coalesce(position, 0)] order by place) filter (where s.digest is distinct
            from r.digest),
-                  max(place - 1) filter (where s.digest is not null)
+                  max(place - 1) filter (where s.digest is not null and position > 0)
            from unnest($2::text[], $3::bigint[]) with ordinality as r (key, digest, place)
            left join lateral (select digest, position from @.sent where table_id = $1 and key = r.key limit 1) as s
              on true""",
@@ -70,10 +70,19 @@ def differing(db: Database, table_id: int, keys: str, digests: str) -> tuple[lis
 
 def record(db: Database, table_id: int, keys: Sequence[str], digests: Sequence[int | None], position: int) -> None:
     db.run(
-        """insert into @.sent select $1, unnest($2::text[]), unnest($3::bigint[]), $4
-           on conflict (table_id, key) do update set digest = excluded.digest, position = excluded.position""",
+        """insert into @.sent as s select $1, unnest($2::text[]), unnest($3::bigint[]), $4
+           on conflict (table_id, key) do update set digest = excluded.digest, position = excluded.position,
+               former = case when s.position = excluded.position then s.former else s.position end""",
         *(table_id, array(keys), array(digests), position),
     )
+
+
+def doubt_pending(db: Database, poll: Poll) -> None:
+    """Some of those may have reached Kafka, and some not. Whatever a poll next finds for their keys must go out."""
+    unsure = "update @.sent set digest = 0, position = former where table_id = $1 and position = $2"
+    with db.transaction():
+        db.run(unsure, poll.table_id, poll.pending)
+        db.run("update @.polls set pending = null where table_id = $1", poll.table_id)
 
 
 def note_repairs(db: Database, table_id: int, present: Mapping[tuple[str, ...], bool]) -> None:

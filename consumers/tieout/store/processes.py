@@ -31,7 +31,7 @@ class Instance(Struct, omit_defaults=True):
     id: UUID
     name: str
     key: str
-    plan: list[str]  # the steps as they were declared at its start
+    plan: dict[str, tuple[str, str, str | None]]  # each step's receiver, type and undo, as declared at its start
     input: msgspec.Raw
     traceparent: str | None = None
     state: State = "running"
@@ -40,6 +40,7 @@ class Instance(Struct, omit_defaults=True):
     timeout: float | None = None  # of the command that this move has sent
     doubt: Sent | None = None  # a step that was left behind unanswered, and may yet succeed
     failure: str | None = None
+    cancelled_by: str | None = None
     results: dict[str, msgspec.Raw] = field(default_factory=dict)
     undone: list[str] = field(default_factory=list)
     given_up: list[str] = field(default_factory=list)
@@ -80,6 +81,9 @@ def save(db: Database, instances: Sequence[Instance]) -> None:
 
 
 def take_overdue(db: Database, moment: datetime, limit: int) -> list[Instance]:
+    """Each is due again after a while, in case the news of its timeout is parked and then discarded."""
     due = "select id from @.processes where deadline < $1 order by deadline limit $2 for update skip locked"
-    update = f"update @.processes set deadline = null where id = any (array({due})) returning memory"
+    update = (
+        f"update @.processes set deadline = now() + interval '10 min' where id = any (array({due})) returning memory"
+    )
     return list(map(decode, db.column(update, moment, limit)))

@@ -55,6 +55,7 @@ create table polls (
     table_id integer primary key,
     cursor text,
     position bigint not null default 0,  -- of the last changes published
+    pending bigint,                      -- of those that are in `sent`, and that Kafka has not confirmed
     last_key text,                       -- the last row of the last snapshot
     due_at timestamptz not null default now(),
     wanted_at timestamptz,               -- a fence waits for a poll that begins after this
@@ -70,8 +71,9 @@ create table polls (
 create table sent (
     table_id integer,
     key text collate "C",
-    digest bigint,  -- none for a delete, and 0 after a repair
+    digest bigint,  -- none for a delete, and 0 where the replica may have something else
     position bigint not null,
+    former bigint not null default 0,  -- the position before that one
     primary key (table_id, key)
 ) with (fillfactor = 85);
 
