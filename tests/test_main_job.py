@@ -8,7 +8,7 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from tests.support import every_type
-from tests.support.pipeline import eventually
+from tests.support.pipeline import STREAM, eventually
 
 COUNTER = """
 @app.on("account", "Paid")
@@ -245,7 +245,11 @@ def test_consumers_come_and_go_and_counters_never_go_back(p):
                 $$ begin insert into went_back select new.id where new.n < old.n; return new; end $$;
             create trigger watch before update on counter for each row execute function watch()"""
     )
-    first = p.configure("[topics]\npartitions = 6\n[tables.counter]", handlers=COUNTER).setup().start()
+    # Field case 23 is about the cooperative protocol. The relay's run has our default.
+    stream = STREAM.replace(
+        "[connect]", "[connect]" if p.relay else '"partition.assignment.strategy" = "cooperative-sticky"\n[connect]'
+    )
+    first = p.configure("[topics]\npartitions = 6\n[tables.counter]", handlers=COUNTER, stream=stream).setup().start()
     stop, sent = threading.Event(), [0]
 
     def traffic():

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.pipeline import eventually
 from tieout.kafka.cluster import Cluster
-from tieout.kafka.publish import publish
+from tieout.kafka.publish import Publisher
 from tieout.messages import StoredRecord
 from tieout.stack.kafka import Broker
 from tieout.stack.local import free_port
@@ -59,7 +59,7 @@ def test_kafka_with_sasl_over_tls(p, tmp_path, certificate):
         stack.callback(broker.kill)
         broker.start()
         Cluster(p.config).create("outbox.event.a", 1)
-        publish(p.config, [[StoredRecord("outbox.event.a", b"k", b"{}", [("id", str(uuid.uuid4()).encode())])]])
+        Publisher(p.config).publish([StoredRecord("outbox.event.a", b"k", b"{}", [("id", str(uuid.uuid4()).encode())])])
         p.drain()
         assert p.status().unhandled == {"a ": 1}
         said = p.drain(status=1, env={"PASSWORD": "shut-sesame"})

@@ -11,7 +11,7 @@ from tieout import App
 from tieout.admin.status import Status
 from tieout.errors import ConfigError
 from tieout.jobs.consume import Consumer
-from tieout.kafka.publish import publish
+from tieout.kafka.publish import Publisher
 from tieout.runtime import server
 from tieout.runtime.gauges import StatusCollector
 from tieout.runtime.jobs import Jobs
@@ -29,7 +29,7 @@ def test_metrics_say_what_happened_and_sigterm_ends_the_server(p):
     eventually(lambda: p.agrees("items"))
     p.source("update items set note = %s", PAYLOAD)
     eventually(lambda: p.agrees("items"))
-    publish(p.config, [in_kafka(p, "changes", 1)])
+    Publisher(p.config).publish(in_kafka(p, "changes", 1))
     paid, *_ = p.emit(("order", 7, "Paid", {}), ("order", 8, "Broken", PAYLOAD), ("order", 8, "Paid", {}))
     emit_again(p, paid)
 

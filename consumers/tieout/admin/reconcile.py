@@ -19,7 +19,7 @@ from tieout.jobs import audit, watch
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database
 from tieout.reconcile.table import Reconciler, Request
-from tieout.sources import logs
+from tieout.sources import logs, opening
 from tieout.store import registry, state, verdicts
 from tieout.store.verdicts import Verdict
 from tieout.tables import Settings
@@ -54,15 +54,13 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     Returns those of them that cannot be compared, with the reason.
     """
     unfit = {}
-    if not config.tables and config.other_source:
-        raise ConfigError("List the tables to compare, each as [tables.NAME].")
     if not config.tables:
-        common = sorted(set(catalog.table_names(source)) & set(catalog.table_names(target)))
+        common = sorted(set(opening.table_names(config, source)) & set(catalog.table_names(target)))
         if not common:
             raise ConfigError(
                 "The source and the target have no table in common. List them under [tables], with `target`."
             )
-        unfit = {name: reason for name in common if (reason := _obstacle(source, target, name))}
+        unfit = {name: reason for name in common if (reason := _obstacle(config, source, target, name))}
         config = msgspec.structs.replace(config, tables={name: Settings() for name in common if name not in unfit})
     tables = wanted.everything(config, source, target)
     shapes = [table.shape for table in tables]
@@ -72,9 +70,10 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     return unfit
 
 
-def _obstacle(source: Database, target: Database, name: str) -> str | None:
+def _obstacle(config: Config, source: Database, target: Database, name: str) -> str | None:
     try:
-        table = mapping.plan(name, Settings(), catalog.require(source, name), catalog.require(target, name))
+        (found,) = wanted.everything(msgspec.structs.replace(config, tables={name: Settings()}), source, target)
+        table = mapping.plan(name, Settings(), found.relation, catalog.require(target, name))
         requirements.refuse(requirements.source_for_reading(source, [table.source]))
     except ConfigError as error:
         return f"{error} To leave it out, list the tables that you want under [tables]."

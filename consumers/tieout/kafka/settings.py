@@ -12,7 +12,8 @@ from tieout.errors import ConfigError
 T = TypeVar("T")
 
 _CONSUMER_DEFAULTS = {
-    "partition.assignment.strategy": "cooperative-sticky",
+    # The sticky ones balance across topics, and can leave one consumer all the changes and another the idle events.
+    "partition.assignment.strategy": "roundrobin",
     "session.timeout.ms": 10000,
     "heartbeat.interval.ms": 1000,
     "fetch.wait.max.ms": 100,

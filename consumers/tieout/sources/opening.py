@@ -9,6 +9,7 @@ import psycopg
 from tieout.config import Config, is_apart
 from tieout.errors import ConfigError, TieoutError
 from tieout.loading import describe_failure, load_object
+from tieout.pg import catalog
 from tieout.pg.db import Database
 from tieout.source import Source
 from tieout.sources.table import PostgresSource
@@ -42,6 +43,14 @@ def foreign(config: Config, name: str, settings: Settings) -> Source:
     from tieout.sources.alchemy import SqlSource
 
     return SqlSource(name, settings, config.other_source or "")
+
+
+def table_names(config: Config, source: Database) -> list[str]:
+    if config.other_source is None:
+        return catalog.table_names(source)
+    from tieout.sources import alchemy
+
+    return alchemy.table_names(config.other_source)
 
 
 def of(config: Config, table: Table, db: Database) -> Source:
