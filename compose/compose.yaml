@@ -10,6 +10,12 @@ x-often: &often {interval: 5s, timeout: 10s, retries: 12, start_period: 60s}
 x-postgres: &postgres
   <<: *service
   image: postgres:15.18
+  command:  # both are captured, since one table is two-way
+    - postgres
+    - --wal_level=logical
+    - --max_replication_slots=20
+    - --max_wal_senders=20
+    - --max_slot_wal_keep_size=20GB
   shm_size: 256m
   healthcheck:
     <<: *often
@@ -36,12 +42,6 @@ x-tieout: &tieout
 services:
   source:
     <<: *postgres
-    command:
-      - postgres
-      - --wal_level=logical
-      - --max_replication_slots=20
-      - --max_wal_senders=20
-      - --max_slot_wal_keep_size=20GB
     environment:
       POSTGRES_DB: erp
       POSTGRES_PASSWORD: ${SOURCE_PASSWORD:-local-source}
@@ -57,10 +57,12 @@ services:
     environment:
       POSTGRES_DB: replica
       POSTGRES_PASSWORD: ${TARGET_PASSWORD:-local-target}
+      TIEOUT_CONNECTOR_PASSWORD: ${CONNECTOR_PASSWORD:-local-connector}
     ports: ["127.0.0.1:15433:5432"]
     volumes:
       - target:/var/lib/postgresql/data
       - ../consumers/erp/balances.sql:/docker-entrypoint-initdb.d/1-balances.sql:ro
+      - ./debezium-role.sql:/docker-entrypoint-initdb.d/2-role.sql:ro
 
   kafka:
     <<: *service
@@ -103,6 +105,7 @@ services:
     depends_on:
       kafka: {condition: service_healthy}
       source: {condition: service_healthy}  # so that Connect stops first: a blocked task stalls PostgreSQL's shutdown
+      target: {condition: service_healthy}
     healthcheck:
       <<: *often
       test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:8083/health"]

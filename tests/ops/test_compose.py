@@ -72,7 +72,7 @@ def test_a_password_reaches_both_its_server_and_its_clients():
         assert (login["host"], login["dbname"]) == (side, server["POSTGRES_DB"])
         assert login["password"] == server["POSTGRES_PASSWORD"] == password
     knowing = {name for name, s in found.items() if s.get("environment", {}).get("TIEOUT_CONNECTOR_PASSWORD") == "c"}
-    assert knowing == {"source", "connect"}
+    assert knowing == {"source", "target", "connect"}
 
 
 def test_three_brokers_replicate_everything_and_every_client_knows_them():
@@ -121,6 +121,7 @@ def test_versions_and_settings_agree_with_the_local_stack(tmp_path):
     source = dict(option.removeprefix("--").split("=") for option in found["source"]["command"][1:])
     assert source.items() <= postgres._SETTINGS.items()
     assert source["wal_level"] == "logical"
+    assert found["target"]["command"] == found["source"]["command"]
 
     broker = Broker(tmp_path, "", 0, 0, 1, 1).settings
     for name in broker.keys() - {"listeners", "advertised.listeners", "controller.quorum.voters", "log.dirs"}:
@@ -134,7 +135,7 @@ def test_versions_and_settings_agree_with_the_local_stack(tmp_path):
     assert (COMPOSE / "connect" / logging).read_text() == (ROOT / "consumers/tieout/stack" / logging).read_text()
 
     ours = tomllib.loads((COMPOSE / "tieout.toml").read_text())
-    del ours["connect"]["config"]
+    del ours["connect"]["config"], ours["connect"]["back"]
     assert ours == tomllib.loads((ROOT / "consumers/erp/tieout.toml").read_text())
 
 
@@ -145,7 +146,8 @@ def compose_worker(p, tmp_path, monkeypatch):
     monkeypatch.setenv("TIEOUT_KAFKA", p.env["TIEOUT_KAFKA"])
     monkeypatch.setenv("TIEOUT_CONNECTOR_PASSWORD", password)
     role = (COMPOSE / "debezium-role.sql").read_text().replace("role debezium", f"role {p.name}")
-    run(system.postgres_bin() / "psql", "-v", "ON_ERROR_STOP=1", p.source.dsn, input=role)
+    for db in (p.source, p.target):
+        run(system.postgres_bin() / "psql", "-v", "ON_ERROR_STOP=1", db.dsn, input=role)
     worker = Worker(tmp_path, free_port(), [])
     topics = {f"{store}.storage.topic": f"{p.name}-{store}" for store in ("config", "offset", "status")}
     own = {"listeners": worker.url, "rest.advertised.host.name": "127.0.0.1", "group.id": f"{p.name}-connect"}
@@ -158,7 +160,8 @@ def compose_worker(p, tmp_path, monkeypatch):
     finally:
         worker.kill()
         p.env["TIEOUT_CONNECT_URL"] = shared
-        p.source(f"drop owned by {p.name}; drop role {p.name}")
+        for db in (p.source, p.target):
+            db(f"drop owned by {p.name}; drop role {p.name}")
 
 
 def test_the_example_streams_through_composes_worker_which_alone_knows_its_password(p, compose_worker):
@@ -178,7 +181,8 @@ def test_the_example_streams_through_composes_worker_which_alone_knows_its_passw
 
     p.assert_agrees("counterparties", "documents")
     assert p.target("select counterparty_id, payments from balances") == [(1, 1)]
-    assert p.source("select 1 from pg_stat_replication where usename = %s", p.name)
+    for db in (p.source, p.target):
+        assert db("select 1 from pg_stat_replication where usename = %s", p.name)
     stored = httpx.get(f"{worker.url}/connectors/{p.connectors[0]}/config", trust_env=False).json()
     assert stored["database.password"] == "${env:TIEOUT_CONNECTOR_PASSWORD}"
     for secret in (password, conninfo_to_dict(p.source.dsn)["password"]):
