@@ -16,10 +16,12 @@ from dataclasses import dataclass
 class Paid:
     amount: int
 
+execute = tieout.defer if os.environ.get("DEFER") else lambda tx, *statement: tx.execute(*statement)
+
 def one(event: tieout.Event[Paid], tx):
     if os.environ.get("POISON") and event.payload.amount % int(os.environ["POISON"]) == 0:
         raise ValueError("poison")
-    tx.execute("update balances set paid = paid + %s where id = %s", (event.payload.amount, event.key))
+    execute(tx, "update balances set paid = paid + %s where id = %s", (event.payload.amount, event.key))
 
 def many(events: list[tieout.Event[Paid]], tx):
     tx.execute(
@@ -91,6 +93,7 @@ def run(bench):
             [
                 *(partial(theirs, label, *how) for label, how in rivals.items()),
                 partial(ours, "tieout", 4, {}),
+                partial(ours, "tieout, deferred", 2, {"DEFER": "1"}),
                 partial(ours, "a batch handler", 1, {"BATCH": "1"}),
                 partial(ours, "one poison event in 1,000", 4, {"POISON": "997"}),
                 partial(ours, "traced", 20, traced),
@@ -99,7 +102,8 @@ def run(bench):
     found = {label.removesuffix(", events/s"): speed for label, speed in found.items()}
     best = max(rivals, key=found.get)
     bench.figure("tracing, µs for each sampled event", (1 / found["traced"] - 1 / found["tieout"]) * 1e6)
-    bench.versus("Handler", best, found["tieout"] / found[best], at_least=6)
+    bench.versus("Handler, tx.execute", best, found["tieout"] / found[best], at_least=6)
+    bench.versus("Handler, tieout.defer", best, found["tieout, deferred"] / found[best], at_least=6)
     bench.versus("Batch handler", best, found["a batch handler"] / found[best], at_least=40)
     bench.target("share kept with poison", found["one poison event in 1,000"] / found["tieout"], at_least=0.5)
 
