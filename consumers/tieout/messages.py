@@ -1,6 +1,7 @@
 """What flows through a pipeline: records as Kafka holds them, and the messages decoded from them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Generic, Literal, Protocol, TypeVar
 from uuid import UUID
@@ -13,6 +14,7 @@ Partition = tuple[str, int]
 
 _HEADERS = ("id", "v", "kind", "aggregate", "type", "seq", "at", "traceparent", "route")
 NO_IMAGE = msgspec.Raw(b"null")
+_encode = msgspec.json.Encoder().encode
 _image = msgspec.json.Decoder(dict[str, str | None] | None)
 
 
@@ -185,7 +187,6 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     partial: bool = False  # a column that the image lacks is unchanged
     edit: Edit | None = None
     record: Any = None
-    parsed: dict[str, str | None] | None = None  # `raw` as a dict, where it was made from one
 
     @property
     def image(self) -> dict[str, str | None] | None:
@@ -213,6 +214,22 @@ class Unreadable(msgspec.Struct):
 
 
 Message = RawEvent | Change | Unreadable
+
+
+@functools.lru_cache(maxsize=1024)
+def image_type(names: tuple[str, ...]) -> Any:
+    """Holds these columns of an image, for far less than a dict does. A name with a quote in it is a ValueError."""
+    fields = {f"_{number}": name for number, name in enumerate(names)}
+    return msgspec.defstruct("Image", [(field, str | None) for field in fields], rename=fields, gc=False)
+
+
+def image_writer(names: Sequence[str]) -> Callable[..., bytes]:
+    """Makes an image of one value for each name."""
+    try:
+        row = image_type(tuple(names))
+    except ValueError:
+        return lambda *values: _encode(dict(zip(names, values, strict=True)))
+    return lambda *values: _encode(row(*values))
 
 
 def log_version(position: int, offset: int, millis: int) -> int:

@@ -78,7 +78,7 @@ class Batch:
     def ends(self) -> dict[Partition, int]:
         return {(step.topic, step.partition): step.end for step in self.steps}
 
-    def prepare(self, replicas: Mapping[str, Replica]) -> "Batch":
+    def prepare(self, replicas: Mapping[str, Replica], *, in_order: bool = False) -> "Batch":
         """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
         for name, changes in self.changes.items():
             if (
@@ -87,7 +87,7 @@ class Batch:
                 and (replicas[name].spec.settings.kind == "trigger" or not needs_ledger(changes))
             ):
                 with contextlib.suppress(*UNFIT):
-                    self.prepared[name] = Prepared(replicas[name], changes)
+                    self.prepared[name] = Prepared(replicas[name], changes, in_order=in_order)
         return self
 
     def before(self, message: Any) -> "Batch":

@@ -1,6 +1,7 @@
 """Runs the user's handlers, once per `event_id` and in each key's order."""
 
 import functools
+import itertools
 import math
 import time
 from collections import Counter, deque
@@ -69,10 +70,13 @@ class HandlerRunner:
         if routed := [m for m in messages if type(m) is RawEvent and m.kind != "event" and id(m) in fresh]:
             for observe in self.app.observers:
                 observe(routed, tx.db)
-        calls = []
+        calls, releasing = [], tx.mode == "release"
+        streams = [message.stream for message in messages]
+        for stream, count in Counter(itertools.compress(streams, map(fresh.__contains__, map(id, messages)))).items():
+            tx.policy.succeeded(stream, count)
         for number, message in enumerate(messages):
-            line = (message.stream, message.ordering_key)
-            place = (message.record.held_id if tx.mode == "release" else math.inf, number)
+            line = (streams[number], message.ordering_key)
+            place = (message.record.held_id if releasing else math.inf, number)
             if id(message) in fresh:
                 if call := self._call_for(message, line, place):
                     calls.append(call)
@@ -89,17 +93,16 @@ class HandlerRunner:
 
     def _claim(self, messages: Sequence[RawEvent | Change]) -> set[int]:
         """Claim the messages in the inbox. Returns the `id()` of each that is new."""
-        first = {message.event_id: message for message in reversed(messages)}
-        for seen in inbox.claim(self.tx.db, list(first), [message.at for message in first.values()]):
-            del first[seen]
+        first = {message.event_id.int: message for message in reversed(messages) if message.event_id}
+        ordered = list(first.values())[::-1]  # ids start with the time, so this fills the index's last page
+        for seen in inbox.claim(self.tx.db, [m.event_id for m in ordered], [m.at for m in ordered]):
+            del first[seen.int]
         fresh = set(map(id, first.values()))
         if len(fresh) < len(messages):
             for message in messages:
                 if id(message) not in fresh and isinstance(message, RawEvent):
                     self.tx.count(message.stream, "duplicate")
                     self.tx.trace.note(message, "duplicate")
-        for stream, count in Counter([message.stream for message in first.values()]).items():
-            self.tx.policy.succeeded(stream, count)
         return fresh
 
     def _call_for(self, message: RawEvent | Change, line: Line, place: Place) -> _Call | None:
@@ -147,9 +150,8 @@ class HandlerRunner:
                     tx.count(stream, "handled" if stream.startswith("table ") else "applied", count)
                 continue
             culprit, error = failure
-            for call in chunk[
-                : None if culprit is None else culprit + 1
-            ]:  # a handler may have changed the payload that it was given
+            # A handler may have changed the payload that it was given.
+            for call in chunk if culprit is None else chunk[: culprit + 1]:
                 call.argument = self._argument(call.handler, call.message)
             if culprit is None:
                 chunks.extendleft([chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]])
@@ -250,6 +252,8 @@ def require_transaction(status: int) -> None:
 
 def _lanes(calls: list[_Call]) -> list[list[_Call]]:
     """Group the calls of each batch handler, and those of all other handlers, as far as each key's order allows."""
+    if len({call.handler if call.handler.batch else None for call in calls}) == 1:
+        return [calls]
     lanes: list[list[_Call]] = []
     open_lane: dict[Handler | None, int] = {}
     last_lane: dict[Line, int] = {}

@@ -2,75 +2,89 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from tieout.errors import BadMessage, Drift
-from tieout.messages import Change, split_log_version
+from tieout.messages import NO_IMAGE, Change, image_type, split_log_version
+from tieout.pg.arrays import Transposer, array
 from tieout.store.projection import Columns, Rows
 from tieout.store.registry import Replica
 from tieout.tables import Table
 
 Image = dict[str, str | None]
-Values = tuple[Any, ...]
 UNFIT = (BadMessage, Drift, ValueError, msgspec.DecodeError, RecursionError)  # what `Prepared` raises for a bad change
 
+_AT_ONCE = 256  # images: few enough for their values to stay in the processor's cache
 _image = msgspec.json.Decoder(Image | None).decode
 
 
 class Prepared:
     """The last change of each key, ready for the ledger and for the replica."""
 
-    def __init__(self, replica: Replica, changes: Sequence[Change]) -> None:
-        table = replica.spec
+    def __init__(self, replica: Replica, changes: Sequence[Change], *, in_order: bool = False) -> None:
+        """`in_order` is for a caller that has each key once, in the order of the source's index."""
+        self._table = table = replica.spec
         self.revision = replica.revision
-        self._projection = replica.projection
-        # The sort is stable, so of two changes with one version the later in the stream wins.
-        latest = {change.key: change for change in sorted(changes, key=attrgetter("version"))}
-        if set(map(len, latest)) - {len(table.key)}:
-            raise BadMessage("The change has no whole key")
-        if table.settings.enums:
-            for change in changes:
-                if latest[change.key] is not change:
-                    check(table, change)
-        # In key order, or nearly, each index page is visited once.
-        self.changes = [latest[key] for key in sorted(latest, key=lambda key: key[0].rjust(12))]
+        self._ledger = replica.ledger
+        self.changes = list(changes) if in_order else _latest(table, changes)
         self.claim = replica.ledger.parameters(self.changes)
+        self._all = self._rows(self.changes)
 
-        images = [change.parsed or _image(change.raw) for change in self.changes]
-        pairs = list(zip(self.changes, images, strict=True))
-        whole = [image for image in images if image is not None]
-        columns = tuple(table.mapping)
-        try:
-            self._live = {
-                columns: ([c for c, image in pairs if image is not None], _values(whole, table.inputs(columns)))
-            }
-        except KeyError:
-            self._live = _by_columns(table, pairs)
-        _check_enums(table, whole)
-        self.unknown = max(whole, key=len, default={}).keys() - {*table.source.names}
-        gone = [change.key for change, image in pairs if image is None]
-        self._all = self._projection.rows(gone, {columns: values for columns, (_, values) in self._live.items()})
+    @property
+    def unknown(self) -> set[str]:
+        """Fields that the table is not known to have. The longest image stands for all."""
+        longest = max((change.raw for change in self.changes), key=len, default=NO_IMAGE)
+        return (_image(longest) or {}).keys() - {*self._table.source.names}
 
     def rows(self, part: list[Change]) -> Rows:
         """The parameters for some of `changes`."""
-        if len(part) == len(self.changes):
-            return self._all
-        gone, live = [], defaultdict(list)
-        for change in part:
-            if found := self._by_change.get(id(change)):
-                live[found[0]].append(found[1])
-            else:
-                gone.append(change.key)
-        return self._projection.rows(gone, live)
+        return self._all if len(part) == len(self.changes) else self._rows(part)
 
-    @functools.cached_property
-    def _by_change(self) -> dict[int, tuple[Columns, Values]]:
-        groups = self._live.items()
-        return {id(c): (columns, row) for columns, group in groups for c, row in zip(*group, strict=True)}
+    def _rows(self, changes: list[Change]) -> Rows:
+        gone = [change.key for change in changes if change.raw == NO_IMAGE]
+        live = [change for change in changes if change.raw != NO_IMAGE] if gone else changes
+        try:
+            values = _whole(self._table, live) if live else {}
+        except (msgspec.ValidationError, ValueError):
+            values = _by_columns(self._table, live)
+        return Rows(self._ledger.key_arrays(gone) if gone else None, values)
+
+
+def _latest(table: Table, changes: Sequence[Change]) -> list[Change]:
+    # The sort is stable, so of two changes with one version the later in the stream wins.
+    latest = {change.key: change for change in sorted(changes, key=attrgetter("version"))}
+    if set(map(len, latest)) - {len(table.key)}:
+        raise BadMessage("The change has no whole key")
+    if table.settings.enums:
+        for change in changes:
+            if latest[change.key] is not change:
+                check(table, change)
+    # In key order, or nearly, each index page is visited once.
+    return sorted(latest.values(), key=lambda change: change.key[0].rjust(12))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reader(names: tuple[str, ...]) -> Callable[[bytes], list[Any]]:
+    return msgspec.json.Decoder(image_type(names)).decode_lines
+
+
+def _whole(table: Table, changes: list[Change]) -> dict[Columns, list[str]]:
+    """For images that have every column, as nearly all do."""
+    columns = tuple(table.mapping)
+    inputs, enums = table.inputs(columns), table.settings.enums
+    names = tuple(dict.fromkeys([*inputs, *enums]))
+    read, values = _reader(names), Transposer(len(inputs))
+    for start in range(0, len(changes), _AT_ONCE):
+        rows = list(map(astuple, read(b"\n".join([change.raw for change in changes[start : start + _AT_ONCE]]))))
+        if enums:
+            _check_enums(table, [dict(zip(names, row, strict=True)) for row in rows])
+        values.add(rows)
+    return {columns: values.arrays()}
 
 
 def check(table: Table, change: Change) -> None:
@@ -82,25 +96,20 @@ def check(table: Table, change: Change) -> None:
         _check_enums(table, [image])
 
 
-def _values(images: list[Image], names: list[str]) -> list[Values]:
-    return list(map(itemgetter(*names), images)) if len(names) > 1 else [(image[names[0]],) for image in images]
-
-
-def _by_columns(
-    table: Table, pairs: list[tuple[Change, Image | None]]
-) -> dict[Columns, tuple[list[Change], list[Values]]]:
+def _by_columns(table: Table, changes: list[Change]) -> dict[Columns, list[str]]:
     """For images that are older or newer than the table's columns: group them by the columns that they can fill."""
-    groups: dict[Columns, list[tuple[Change, Image]]] = defaultdict(list)
+    groups: dict[Columns, list[Image]] = defaultdict(list)
     known: dict[tuple[Columns, bool], Columns] = {}
-    for change, image in pairs:
-        if image is not None:
-            kind = (tuple(_rename(table, image)), _may_lack(table, change))
-            if kind not in known:
-                known[kind] = _fillable(table, change, image)
-            groups[known[kind]].append((change, image))
+    for change in changes:
+        image = _rename(table, _image(change.raw) or {})
+        if (kind := (tuple(image), _may_lack(table, change))) not in known:
+            known[kind] = _fillable(table, change, image)
+        groups[known[kind]].append(image)
+    for images in groups.values():
+        _check_enums(table, images)
     return {
-        columns: ([change for change, _ in group], _values([image for _, image in group], table.inputs(columns)))
-        for columns, group in groups.items()
+        columns: [array([image[name] for image in images]) for name in table.inputs(columns)]
+        for columns, images in groups.items()
     }
 
 

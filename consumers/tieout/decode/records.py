@@ -1,5 +1,6 @@
 """Decodes records by their topic. Any bytes give a message, if only an `Unreadable`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Decoders = Mapping[str, Callable[[Record], Message]]
 
 _change = msgspec.json.Decoder(Change).decode
+_id_and_time = msgspec.json.Decoder(tuple[UUID, datetime]).decode
 _route = msgspec.json.Decoder(Route).decode
 _NO_ROUTE = Route()
 _MALFORMED = (msgspec.DecodeError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
@@ -50,26 +52,24 @@ def _event(record: Record) -> RawEvent | Change:
     headers: dict[str, Any] = dict(record.headers() or ())
     if headers["kind"] == b"marker":
         return _change(record.value() or b"")
-    kind, flaw = headers["kind"].decode(), None
-    if headers["v"] != b"1" or kind not in STREAMS:
-        kind, flaw = "event", f"This tieout cannot read a {kind!r} of format {headers['v'].decode()!r}. Upgrade it"
-    traceparent = headers.get("traceparent")
-    at = msgspec.convert(headers["at"].decode(), datetime)
+    aggregate, type, kind, flaw = _sort_of(headers["aggregate"], headers["type"], headers["kind"], headers["v"])
+    event_id, at = _id_and_time(b'["%b","%b"]' % (headers["id"], headers["at"]))
     if at.tzinfo is None:
         raise ValueError("its time has no zone")
+    traceparent, route = headers.get("traceparent"), headers.get("route")
+    parent = traceparent and traceparent.decode()
+    key, payload = (record.key() or b"").decode(), record.value() or b"null"
     return RawEvent(
-        msgspec.convert(headers["id"].decode(), UUID),
-        headers["aggregate"].decode(),
-        (record.key() or b"").decode(),
-        headers["type"].decode(),
-        record.value() or b"null",
-        at,
-        traceparent and traceparent.decode(),
-        record,
-        flaw,
-        kind,
-        _route(route) if (route := headers.get("route")) else _NO_ROUTE,
+        event_id, aggregate, key, type, payload, at, parent, record, flaw, kind, _route(route) if route else _NO_ROUTE
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _sort_of(aggregate: bytes, type: bytes, kind: bytes, format: bytes) -> tuple[str, str, str, str | None]:
+    if format == b"1" and kind.decode() in STREAMS:
+        return aggregate.decode(), type.decode(), kind.decode(), None
+    flaw = f"This tieout cannot read a {kind.decode()!r} of format {format.decode()!r}. Upgrade it"
+    return aggregate.decode(), type.decode(), "event", flaw
 
 
 def decoders(config: Config, tables: Iterable[Table], removed: Iterable[Table] = ()) -> Decoders:

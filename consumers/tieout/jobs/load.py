@@ -56,7 +56,7 @@ def load(applier: Applier, source: Database, replica: Replica, stop: threading.E
     with closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
         for chunk in chunks:
-            batch = Batch(chunk).prepare({name: replica})
+            batch = Batch(chunk).prepare({name: replica}, in_order=True)
             if (writing and not writing.result()) or stop.is_set():
                 return
             writing = writer.submit(write, batch)

@@ -24,7 +24,7 @@ from tieout.config import Config
 from tieout.errors import Outage, TieoutError, redact
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import LARGEST_RECORD, Publisher
-from tieout.messages import NO_IMAGE, Change, Edit, StoredRecord, log_version, table_stream
+from tieout.messages import NO_IMAGE, Change, Edit, StoredRecord, image_writer, log_version, table_stream
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.retry import summary
@@ -234,15 +234,13 @@ class _Round:
         # The first poll is the first load: its rows are no changes to a handler, and no edits by anyone.
         at, edit = (None, None) if first else (datetime.now(UTC), Edit() if self._table.settings.owners else None)
         headers, salt = [("table", name.encode())], f"{state.read(self._db).id} {self._replica.id}"
-        end = spool.tell()
+        end, write = spool.tell(), image_writer(self._names)
         spool.seek(0)
         while spool.tell() < end:
             for key, digest, sent, values in pickle.load(spool):
                 # It does not depend on when it is sent, so one that is sent again after a crash is known for the same.
                 id = None if first else UUID(bytes=hashlib.md5(f"{salt} {key} {digest} {sent}".encode()).digest())
-                image = (
-                    NO_IMAGE if values is None else msgspec.Raw(_encode(dict(zip(self._names, values, strict=True))))
-                )
+                image = NO_IMAGE if values is None else msgspec.Raw(write(*values))
                 if len(image) > LARGEST_RECORD:
                     registry.doubt(self._db, name, "a row is too large for Kafka")
                     continue

@@ -15,10 +15,27 @@ def array(values: Sequence[object]) -> str:
 
     JSON and PostgreSQL quote alike. They differ only in their brackets, and in that JSON escapes control characters.
     """
-    body = _encode(values)[1:-1]
+    return _literal(_encode(values)[1:-1])
+
+
+def _literal(body: bytes) -> str:
     if b"\\" in body:
         body = _CONTROL.sub(lambda found: _NAMED.get(found[1]) or bytes([int(found[1][1:], 16)]), body)
-    return "{" + body.decode() + "}"
+    return (b"{%b}" % body).decode()
+
+
+class Transposer:
+    """Like `arrays`, for rows that come a few at a time. Columns past `width` are left out."""
+
+    def __init__(self, width: int) -> None:
+        self._pieces: list[list[bytes]] = [[] for _ in range(width)]
+
+    def add(self, rows: Sequence[Sequence[object]]) -> None:
+        for pieces, column in zip(self._pieces, zip(*rows, strict=True), strict=False):
+            pieces.append(_encode(column)[1:-1])
+
+    def arrays(self) -> list[str]:
+        return [_literal(b",".join(pieces)) for pieces in self._pieces]
 
 
 def arrays(rows: Sequence[Sequence[object]], width: int) -> list[str]:

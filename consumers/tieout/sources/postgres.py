@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tieout.messages import Change
+from tieout.messages import Change, image_writer
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
@@ -15,7 +15,6 @@ from tieout.tables import Table
 _PAGE_CHUNKS = 10  # one statement reads about this many chunks, so none runs for long
 _CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 6_000_000
-_encode = msgspec.json.Encoder().encode
 
 
 def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) -> Generator[list[Change], None, None]:
@@ -60,23 +59,14 @@ def _chunks(table: Table, rows: Iterable[Any], version: int | None) -> Iterator[
     names, name, raw = table.source.names, table.name, msgspec.Raw
     places = [names.index(column) for column in table.key]
     key = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    write = image_writer(names)
     chunk: list[Change] = []
     size = 0
     for row in rows:
-        parsed = dict(zip(names, row, strict=False))
-        image = _encode(parsed)
-        chunk.append(
-            Change(
-                1,
-                "change",
-                name,
-                key(row),
-                int(row[-1]) if version is None else version,
-                None,
-                raw(image),
-                parsed=parsed,
-            )
-        )
+        if version is None:
+            chunk.append(Change(1, "change", name, key(row), int(row[-1]), None, raw(image := write(*row[:-1]))))
+        else:
+            chunk.append(Change(1, "change", name, key(row), version, None, raw(image := write(*row))))
         size += len(image)
         if size > _CHUNK_BYTES or len(chunk) == _CHUNK_ROWS:
             yield chunk

@@ -46,7 +46,7 @@ def record_of(message: Message) -> Record:
     record: Record | None = message.record
     if record or not isinstance(message, Change):
         return record or StoredRecord("", None, None)
-    return StoredRecord("", None, msgspec.json.encode(msgspec.structs.replace(message, parsed=None)))
+    return StoredRecord("", None, msgspec.json.encode(message))
 
 
 def line_key(key: str) -> str:

@@ -1,27 +1,33 @@
 """The `event_id`s that the pipeline has handled or held."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from uuid import UUID
 
+import psycopg
+
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
+
+_WORTH_A_BET = 200  # ids: that all are new, which halves the cost
 
 
 def claim(db: Database, ids: Sequence[UUID | None], times: Sequence[datetime | None]) -> set[UUID]:
     """Claim distinct ids for this transaction, and return those that had been claimed before."""
-    return set(
-        db.column(
-            """with claimed as (
-                   insert into @.inbox select unnest($1::uuid[]), unnest($2::timestamptz[])
-                   on conflict do nothing returning event_id)
-               select id from (select unnest($1::uuid[]) except select event_id from claimed) as taken (id)
-               where (select count(*) from claimed) < cardinality($1::uuid[])""",
-            array(ids),
-            array(times),
-        )
+    insert, parameters = (
+        "insert into @.inbox select unnest($1::uuid[]), unnest($2::timestamptz[])",
+        (array(ids), array(times)),
     )
+    if len(ids) > _WORTH_A_BET:
+        with contextlib.suppress(psycopg.errors.UniqueViolation), db.savepoint():
+            db.run(insert, *parameters)
+            return set()
+    taken = f"""with claimed as ({insert} on conflict do nothing returning event_id)
+                select id from (select unnest($1::uuid[]) except select event_id from claimed) as taken (id)
+                where (select count(*) from claimed) < cardinality($1::uuid[])"""
+    return set(db.column(taken, *parameters))
 
 
 def lacks(db: Database, ids: Sequence[UUID]) -> set[UUID]:

@@ -19,7 +19,7 @@ class Rows(msgspec.Struct):
     """Statement parameters for a set of changes."""
 
     gone: list[str] | None  # the keys of deleted rows
-    live: dict[Columns, list[str]]  # by the target columns that their images can fill
+    live: dict[Columns, list[str]]  # by the target columns that their images can fill: the values of their `inputs`
 
 
 class _Statements(msgspec.Struct):
@@ -46,13 +46,6 @@ class Projection:
         if mark := table.settings.mark_deleted:
             boolean = table.target.column(mark).category == "B"
             self._mark, self._unmark = ("true", "false") if boolean else ("now()", "null")
-
-    def rows(self, gone: Sequence[Sequence[str]], live: dict[Columns, list[tuple[str | None, ...]]]) -> Rows:
-        """Each row of `live` holds the values of `table.inputs(columns)`."""
-        return Rows(
-            self._ledger.key_arrays(gone) if gone else None,
-            {columns: arrays(values, 0) for columns, values in live.items() if values},
-        )
 
     def write(self, db: Database, rows: Rows, *, rewrite: bool = False) -> None:
         """With `rewrite`, rows leave the table before any returns, which lets them swap unique values."""
