@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tieout import config
+from tieout.config import file as config
 from tieout.errors import ConfigError
 
 GOOD = """name = "erp"

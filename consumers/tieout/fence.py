@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 
 from tieout.config import Config
 from tieout.errors import Outage, TieoutError
-from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.messages import Partition
 from tieout.pg.db import Database
@@ -139,6 +138,8 @@ def _diagnose(config: Config, target: Database, stalled: float, expect_consumer:
     if not (expect_consumer or consumers(target)):
         raise NotPassed("No consumer is running, so the stream cannot catch up. Start one with: tieout run")
     if config.has_connector:
+        from tieout.kafka import connector  # slow to load, and a fence seldom gets this far
+
         try:
             with contextlib.suppress(Outage):  # Connect may be restarting
                 connector.require_alive(config)

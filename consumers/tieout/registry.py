@@ -6,7 +6,6 @@ from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
-import httpx
 import msgspec
 
 from tieout.errors import BadMessage, ConfigError, Outage, hide
@@ -36,6 +35,8 @@ class Registry:
     """Credentials go in the URL, as user:password@. Answers are cached, and failures are not."""
 
     def __init__(self, url: str) -> None:
+        import httpx  # most commands never need it, and it is slow to load
+
         try:
             parts = httpx.URL(url)
         except httpx.InvalidURL:
@@ -93,6 +94,8 @@ class Registry:
         return answer.schema, answer.references or []
 
     def _call(self, path: str, body: object = None) -> _Answer:
+        import httpx
+
         try:
             response = httpx.request(
                 "POST" if body else "GET",

@@ -110,14 +110,14 @@ def _courier(app: App, dsn: str) -> Iterator[Courier]:
     from tieout.apply.applier import Applier
     from tieout.config import Config, DeadLetters, Target
     from tieout.runtime.handlers import wired
-    from tieout.sources import capture
+    from tieout.sources import ddl
     from tieout.store import state
 
     config = Config(f"test{secrets.token_hex(4)}", target=Target(dsn), dead_letters=DeadLetters(attempts=1))
     with Applier(config, wired(app, config)) as applier, applier.db.transaction():
         state.migrate(applier.db)
         if not applier.db.value("select to_regclass('tieout.outbox')"):
-            applier.db.conn.execute(capture.script(config, "outbox.sql").encode())
+            applier.db.conn.execute(ddl.script(config, "outbox.sql").encode())
         yield Courier(applier)
         raise psycopg.Rollback
 

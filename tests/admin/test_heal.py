@@ -9,7 +9,7 @@ from confluent_kafka import TopicPartition
 from tests.support.pipeline import STREAM, eventually
 from tieout.jobs import prune
 from tieout.pg.db import source_of, target_of
-from tieout.sources import capture
+from tieout.sources import ddl
 from tieout.stack import system
 
 HANDLER = (
@@ -44,7 +44,7 @@ def reach_kafka(p):
 def drop_slot(p):
     p.connect.stop()
     with source_of(p.config) as source:
-        capture.drop_slot(source, f"tieout_{p.name}")
+        ddl.drop_slot(source, f"tieout_{p.name}")
 
 
 def assert_whole(p, count):

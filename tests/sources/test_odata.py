@@ -14,6 +14,7 @@ import tenacity
 
 from tests.support.odata import Service
 from tieout import config
+from tieout.config import file
 from tieout.errors import ConfigError, Outage, TieoutError, redact
 from tieout.sources import odata_http
 from tieout.sources.odata import ODataSource
@@ -126,7 +127,7 @@ HABITS = [
 
 
 @pytest.mark.parametrize("version", [2, 4])
-@pytest.mark.parametrize("habits", HABITS, ids=str)
+@pytest.mark.parametrize("habits", HABITS, ids="-".join)
 def test_every_row_arrives_however_the_service_pages(odata, docs, opened, habits, version):
     vars(odata).update(habits, version=version)
     source = opened()
@@ -298,7 +299,7 @@ def test_metadata_is_read_through_aliases_and_base_types_and_declares_no_entitie
 def test_the_section_is_checked_and_its_secrets_are_hidden():
     def parsed(**section):
         rest = {"name": "n", "source": {"dsn": ""}, "target": {"dsn": ""}}
-        return config.parse(rest | {"odata": {"url": "http://127.0.0.1/o"} | section}, Path()).odata
+        return file.parse(rest | {"odata": {"url": "http://127.0.0.1/o"} | section}, Path()).odata
 
     basic = parsed(user="me", password="open sesame", headers={"APIKey": "k-123", "Accept-Language": "en-GB"})
     assert parsed(token="t0ken!", url="http://127.0.0.1/o?sig=s1gn").authorization == "Bearer t0ken!"

@@ -11,15 +11,15 @@ import time
 
 import psycopg
 
-from tieout import config as configuration
 from tieout import fence, pair
-from tieout.admin import status
+from tieout.admin import inspector
 from tieout.admin.setup import set_up
+from tieout.config import file as configuration
 from tieout.jobs import load
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
 from tieout.pg.db import Database, quote, source_of, target_of
-from tieout.sources import capture
+from tieout.sources import ddl
 
 for variable in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[variable]  # a shell that has run `tieout stack env` would have every consumer traced
@@ -188,7 +188,7 @@ class Pipeline:
         ]
 
     def status(self):
-        return status.gather(self.config)
+        return inspector.gather(self.config)
 
     def problems(self):
         return " ".join(problem.text for problem in self.status().problems)
@@ -225,7 +225,7 @@ class Pipeline:
                 for slot in db.column(
                     "select slot_name::text from pg_replication_slots where database = current_database()"
                 ):
-                    capture.drop_slot(db, slot)
+                    ddl.drop_slot(db, slot)
         for db in self._own:
             db.drop()
         cluster = self.cluster

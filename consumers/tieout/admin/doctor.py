@@ -7,7 +7,7 @@ import psycopg
 from msgspec import Struct
 
 from tieout import pair
-from tieout.admin import notify, requirements, status, wanted
+from tieout.admin import inspector, notify, requirements, wanted
 from tieout.admin.streams import streams_of
 from tieout.config import Config
 from tieout.errors import TieoutError, counted
@@ -17,7 +17,7 @@ from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
 from tieout.reconcile import schedule
 from tieout.retry import summary
-from tieout.sources import capture
+from tieout.sources import capture, ddl
 from tieout.store import polls, registry, verdicts
 from tieout.tables import duration
 
@@ -91,8 +91,8 @@ def _source(config: Config) -> Found:
         if not config.captures:
             return
         yield from _problems(requirements.source_for_streaming(source, config))
-        capture.installed_format(source, "outbox")
-        if capture.installed_format(source, config.capture_schema) is None:
+        ddl.installed_format(source, "outbox")
+        if ddl.installed_format(source, config.capture_schema) is None:
             yield from _problems(
                 requirements.source_for_installing(source, config, [t.shape for t in tables if t.settings.is_captured])
             )
@@ -228,7 +228,7 @@ def _owner(config: Config) -> Found:
 
 
 def _pipeline(config: Config) -> Found:
-    now = status.gather(config)
+    now = inspector.gather(config)
     yield from _problems(problem.text for problem in now.problems)
     for side, skew in now.clock_skew.items():
         if abs(skew) > _SKEW_SECONDS:

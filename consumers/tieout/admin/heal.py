@@ -18,7 +18,7 @@ from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
 from tieout.messages import table_stream
 from tieout.pg.db import Database, quote, source_of, target_of
-from tieout.sources import capture, logs
+from tieout.sources import capture, ddl, logs
 from tieout.store import progress, registry, state
 
 _LEAP = 10**9  # past anything that an abandoned timeline can have left in Kafka
@@ -79,7 +79,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
         _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
     if restored:
         for call in sql.table_calls(config, source, tables).values():
-            capture.run_ddl(source, call)
+            ddl.run_ddl(source, call)
         _leap(config, source, target)
         report("move the source's versions past the target's")
     _realign(config, cluster, target, report, restored=restored)
@@ -111,7 +111,7 @@ def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: 
     """Leave the connector stopped, with its source, slot and topics in place."""
     stream.stop()
     if not stream.source.exists():
-        capture.run_ddl(stream.source, capture.install_script(stream.config) + sql.grants(stream.config))
+        ddl.run_ddl(stream.source, ddl.install_script(stream.config) + sql.grants(stream.config))
     stream.mend(report, new_slot=new_slot)
     stream.create_topics(cluster, report)
     stream.aim_markers(cluster)

@@ -18,7 +18,7 @@ from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
-from tieout.sources import capture
+from tieout.sources import capture, ddl
 from tieout.store import progress, registry, state
 
 log = logging.getLogger(__name__)
@@ -100,14 +100,11 @@ class Setup:
         for table in self.tables:
             if table.settings.kind == "wal":
                 refuse(watch.unloggable(table.name, table.settings, table.relation))
-        capture.installed_format(source, "outbox")
+        ddl.installed_format(source, "outbox")
         if "source" in self.parts:
             ours = [table.shape for table in self.tables if table.settings.is_captured]
             refuse(requirements.source_for_installing(source, self.config, ours))
-        if (
-            capture.installed_format(source, self.config.capture_schema) != capture.FORMAT
-            and "source" not in self.parts
-        ):
+        if ddl.installed_format(source, self.config.capture_schema) != ddl.FORMAT and "source" not in self.parts:
             raise ConfigError(
                 "The source's part is not installed, or is out of date. Have a DBA apply: tieout sql install"
             )
@@ -174,7 +171,7 @@ class Setup:
         remapped = self._install_target(target) if target else []
         if source and "source" in self.parts:
             for step, call in sql.table_calls(config, source, self.tables).items():
-                capture.run_ddl(source, call)
+                ddl.run_ddl(source, call)
                 self.report(step)
         if (
             source
@@ -190,12 +187,12 @@ class Setup:
 
     def _install_source(self, source: Database) -> None:
         config = self.config
-        if capture.installed_format(source, config.capture_schema) != capture.FORMAT:
-            outbox = capture.installed_format(source, "outbox") != capture.FORMAT
-            capture.run_ddl(source, capture.install_script(config, outbox=outbox))
+        if ddl.installed_format(source, config.capture_schema) != ddl.FORMAT:
+            outbox = ddl.installed_format(source, "outbox") != ddl.FORMAT
+            ddl.run_ddl(source, ddl.install_script(config, outbox=outbox))
             self.report("install the outbox, the changelog and the publication in the source")
         if script := sql.grants(config):
-            capture.run_ddl(source, script)
+            ddl.run_ddl(source, script)
 
     def _install_stream(self, stream: Stream) -> None:
         assert self.cluster is not None

@@ -6,7 +6,7 @@ from tieout.config import Config
 from tieout.errors import ConfigError
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, literal
-from tieout.sources import capture
+from tieout.sources import capture, ddl
 
 
 def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[str, str]:
@@ -16,11 +16,11 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
     kept = [capture.triggers_of(table.name, table.relation.shape, known) for table in triggered]
     for stale in known:
         if stale not in kept:
-            calls[f"take the triggers off {stale.source}"] = capture.release_call(config, stale.source)
+            calls[f"take the triggers off {stale.source}"] = ddl.release_call(config, stale.source)
     for table, found in zip(triggered, kept, strict=True):
         shape, key = mapping.source_side(table.name, table.settings, table.relation)
         if not (found and found.sends(table.settings, shape, key)):
-            calls[f"capture {table.name} with triggers"] = capture.capture_call(
+            calls[f"capture {table.name} with triggers"] = ddl.capture_call(
                 config, table.name, table.settings, shape, key
             )
     logged = [table for table in tables if table.settings.kind == "wal"]
@@ -28,32 +28,32 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
                    where pubname = $1 and prrelid::regclass::text !~ 'wal_markers$'"""
     if set(source.column(published, config.wal_slot)) != {table.relation.oid for table in logged}:
         names = ", ".join(table.name for table in logged) or "no table"
-        calls[f"read {names} from the log"] = capture.publish_call(config, [table.shape for table in logged])
+        calls[f"read {names} from the log"] = ddl.publish_call(config, [table.shape for table in logged])
     outbox = catalog.require(source, config.source.outbox) if config.source and config.source.outbox else None
     adopted = "select tgrelid from pg_trigger where tgname = $1 and tgparentid = 0 and tgenabled <> 'D'"
     if source.column(adopted, f"{config.slot}_forward") != ([outbox.oid] if outbox else []):
         requirements.refuse(requirements.outbox(outbox.shape) if outbox else ())
-        script = capture.script(config, "adopt_outbox.sql", outbox=catalog.qualified(outbox.shape) if outbox else "")
+        script = ddl.script(config, "adopt_outbox.sql", outbox=catalog.qualified(outbox.shape) if outbox else "")
         calls[f"publish what is inserted into {outbox.shape if outbox else 'no outbox but ours'}"] = script
     return calls
 
 
 def grants(config: Config) -> str:
     emitters = config.source.emitters if config.source else ()
-    script = "".join(capture.script(config, "grant_emitter.sql", role=role) for role in emitters)
+    script = "".join(ddl.script(config, "grant_emitter.sql", role=role) for role in emitters)
     role = str(config.connect.config.get("database.user", "")) if config.connect else ""
     if role and not role.startswith("${"):
-        script += capture.script(config, "grant_connector.sql", role=role)
+        script += ddl.script(config, "grant_connector.sql", role=role)
     return script
 
 
 def install(config: Config, source: Database) -> str:
     """Every statement creates only what is missing or replaces a function, so this is the upgrade too."""
     head, role = _head(config, "Installs or upgrades"), source.conn.info.user
-    ours = "".join(capture.script(config, file, role=role) for file in ("grant_connector.sql", "grant_consumer.sql"))
-    slots = capture.slot_script(config, wal=False) + (capture.slot_script(config, wal=True) if config.has_wal else "")
+    ours = "".join(ddl.script(config, file, role=role) for file in ("grant_connector.sql", "grant_consumer.sql"))
+    slots = ddl.slot_script(config, wal=False) + (ddl.slot_script(config, wal=True) if config.has_wal else "")
     calls = table_calls(config, source, wanted.from_source(config, source)).values()
-    return f"{head}{_transaction(capture.install_script(config) + grants(config) + ours)}{slots}\n" + "".join(
+    return f"{head}{_transaction(ddl.install_script(config) + grants(config) + ours)}{slots}\n" + "".join(
         map(_transaction, calls)
     )
 
@@ -64,7 +64,7 @@ def uninstall(config: Config) -> str:
         "-- Delete the connector first: tieout teardown --skip source\nselect "
         f"pg_drop_replication_slot(slot_name)\n{slots};\n\n"
     )
-    return _head(config, "Removes") + first + _transaction(capture.script(config, "uninstall.sql"))
+    return _head(config, "Removes") + first + _transaction(ddl.script(config, "uninstall.sql"))
 
 
 def _transaction(script: str) -> str:

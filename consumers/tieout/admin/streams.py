@@ -17,7 +17,7 @@ from tieout.kafka.connect import Connect
 from tieout.kafka.publish import LARGEST_RECORD
 from tieout.pg.db import Database
 from tieout.retry import wait_until
-from tieout.sources import capture
+from tieout.sources import capture, ddl
 from tieout.tables import Settings, Shape
 
 Report = Callable[[str], None]
@@ -51,7 +51,7 @@ class Stream:
         # slot, Debezium then resumes where the slot was last confirmed.
         self.connect.forget_offsets()
         if new_slot or not self.has_slot():
-            capture.drop_slot(self.source, self.slot)
+            ddl.drop_slot(self.source, self.slot)
             self.create_slot()
             report(f"create the slot {self.slot} again")
 
@@ -64,7 +64,7 @@ class Stream:
         return capture.slot_status(self.source, self.slot) not in (None, "lost")
 
     def create_slot(self) -> None:
-        capture.run_each(self.source, capture.slot_script(self.config, wal=self.wal))
+        ddl.run_each(self.source, ddl.slot_script(self.config, wal=self.wal))
 
     def create_topics(self, cluster: Cluster, report: Report) -> None:
         partitions = self.config.topics.partitions
@@ -74,7 +74,7 @@ class Stream:
 
     def aim_markers(self, cluster: Cluster) -> None:
         counts = {name: topic.partitions for name, topic in cluster.topics(self.topics).items()}
-        capture.set_topics(self.source, counts, wal=self.wal)
+        ddl.set_topics(self.source, counts, wal=self.wal)
 
     def is_running(self) -> bool:
         """With the settings that it should have."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import msgspec
 
 from tieout import fence, pair
-from tieout.admin import status
+from tieout.admin import inspector
 from tieout.admin.streams import Report, Stream
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError
@@ -14,13 +14,13 @@ from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.retry import wait_until
-from tieout.sources import capture
+from tieout.sources import capture, ddl
 from tieout.store import registry
 
 
 def losses(config: Config) -> list[str]:
     """What would be lost for good, for the person who must confirm."""
-    now = status.gather(config)
+    now = inspector.gather(config)
     held, lag = sum(group.count for group in now.held), sum(partition.lag or 0 for partition in now.partitions)
     return [
         f"{count:,} {what}"
@@ -67,8 +67,8 @@ def remove(
 def remove_stream(stream: Stream, report: Report, *, slot: bool) -> None:
     stream.remove_connector(report)
     if slot and stream.source.exists():
-        capture.set_topics(stream.source, {}, wal=stream.wal)
-        capture.drop_slot(stream.source, stream.slot)
+        ddl.set_topics(stream.source, {}, wal=stream.wal)
+        ddl.drop_slot(stream.source, stream.slot)
 
 
 def _remove_capture(
@@ -86,10 +86,10 @@ def _remove_capture(
             stream.remove_connector(report)
     if health and "source" not in skip:
         for table in capture.captured(source):  # one at a time, so that no writer waits for all the locks
-            capture.run_ddl(source, capture.release_call(config, table.source))
+            ddl.run_ddl(source, ddl.release_call(config, table.source))
         for slot in (config.slot, config.wal_slot):
-            capture.drop_slot(source, slot)
-        capture.run_ddl(source, capture.script(config, "uninstall.sql"))
+            ddl.drop_slot(source, slot)
+        ddl.run_ddl(source, ddl.script(config, "uninstall.sql"))
         report("remove the triggers, the slot, the publication and the changelog from the source")
     for name in ours:
         if "topics" not in skip and name not in keep_topics:

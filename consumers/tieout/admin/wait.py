@@ -13,9 +13,9 @@ from uuid import UUID
 
 import psycopg
 
-from tieout import config as configuration
 from tieout import pair
 from tieout.config import Config
+from tieout.config import file as configuration
 from tieout.emit import DATABASE_ID
 from tieout.errors import ConfigError, Parked, TieoutError, Timeout
 from tieout.messages import key_text, table_stream

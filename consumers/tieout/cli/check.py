@@ -13,10 +13,10 @@ commands = typer.Typer()
 @commands.command()
 def status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Show lag, slot, connector, dead letters and verdicts."""
-    from tieout.admin import status
+    from tieout.admin import inspector
     from tieout.cli import reports
 
-    now = status.gather(load(config))
+    now = inspector.gather(load(config))
     if json:
         print_json(now)
     else:
@@ -62,7 +62,6 @@ def reconcile(
     from tieout.pg.db import source_of, target_of
     from tieout.reconcile.table import Request
     from tieout.reconcile.undo import undo as undo_run
-    from tieout.runtime.handlers import load_app
 
     loaded = load(config)
     if undo:
@@ -77,7 +76,11 @@ def reconcile(
                 + (f"; {table.left:,} have changed since, and stay." if table.left else ".")
             )
         return
-    app = load_app(loaded) if repair and not tables else None
+    app = None
+    if repair and not tables:
+        from tieout.runtime.handlers import load_app
+
+        app = load_app(loaded)
     request = Request(repair, full, mass_delete=allow_mass_delete)
     report = reconcile.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
     if loaded.captures and not tables:

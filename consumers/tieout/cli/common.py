@@ -34,10 +34,11 @@ _COLOURS = {
 
 
 def load(path: Path, *, service: bool = False) -> "Config":
-    from tieout import config, pair
+    from tieout import pair
+    from tieout.config import file
 
     logs.configure(service=service)
-    loaded = config.load(path)
+    loaded = file.load(path)
     if not backwards.get():
         return loaded
     if (back := pair.back(loaded)) is None:

@@ -34,7 +34,7 @@ def init(
 ) -> None:
     """Read a source and write a commented tieout.toml."""
     from tieout.admin.init import configuration
-    from tieout.config import check_name
+    from tieout.config.rules import check_name
     from tieout.pg.db import Database
 
     if config.exists():

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psycopg
 
-from tieout import config as configuration
 from tieout.config import Config
+from tieout.config import file as configuration
 from tieout.console.actions import Outcome
 from tieout.errors import ConfigError, TieoutError
 from tieout.retry import summary

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from tieout import pair
 from tieout.admin import overview
-from tieout.admin.status import Inspector, Status
+from tieout.admin.inspector import Inspector
+from tieout.admin.status import Status
 from tieout.config import Config
 from tieout.console.tasks import Tasks
 from tieout.errors import Outage, TieoutError

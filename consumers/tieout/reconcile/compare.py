@@ -62,8 +62,11 @@ class Comparison:
     def __init__(self, work: Database, sides: tuple[Side, Side], settings: Buckets, rows: int, pace: Pace) -> None:
         self._work, self._sides, self._settings, self._pace = work, sides, settings, pace
         self._mask = min(_MOST_BUCKETS, 1 << max(4, (rows // _ROWS_PER_BUCKET).bit_length())) - 1
-        self._shift = None if settings.by else _range_shift(sides, rows)
         self._pages: dict[Side, list[str]] = {}
+        self._shift: int | None = None
+        if keys := _dense_keys(sides, rows):
+            self._shift = None if settings.by else (len(keys) * _ROWS_PER_RANGE // rows).bit_length()
+            self._pages = {side: side.even_pages(keys, rows) for side in sides}
         self._spooling = threading.Lock()
         self.source_rows = self.target_rows = self.candidates = self.absent_in_source = 0
 
@@ -148,7 +151,9 @@ class Comparison:
                 began = time.monotonic()
                 self._pipe(side.db, query(side, page), into)
                 pages.append(page)
-                self._pace.step(began, f"{'listing' if known else 'summing'} the {side.db.side}, page {len(pages)}")
+                self._pace.step(
+                    began, f"{'listing' if into == 'listed' else 'summing'} the {side.db.side}, page {len(pages)}"
+                )
             self._pages[side] = pages
 
         with ThreadPoolExecutor(2, "compare") as pool:
@@ -228,14 +233,16 @@ class Comparison:
         return (rows[0][-1] if rows else 0), buckets
 
 
-def _range_shift(sides: tuple[Side, Side], rows: int) -> int | None:
-    """A dense integer key sorts alike on both sides, so its buckets can be ranges, and listing one needs no scan."""
+def _dense_keys(sides: tuple[Side, Side], rows: int) -> range | None:
+    """A dense integer key sorts alike on both sides, so its pages and buckets can be ranges that no scan must find."""
     source, target = sides
     if len(source.key) > 1 or not {source.key_types[0], target.key_types[0].removeprefix("numeric::")} <= INTEGERS:
         return None
     key = quote(source.key[0])
-    span = int(source.db.value(f"select coalesce(max({key})::numeric - min({key}), 0) from {source.relation}"))
-    return (span * _ROWS_PER_RANGE // rows).bit_length() if 0 < span < rows * _SPARSEST else None
+    lowest, highest = source.db.rows(f"select coalesce(min({key}), 0), coalesce(max({key}), 0) from {source.relation}")[
+        0
+    ]
+    return range(lowest, highest) if highest - lowest < rows * _SPARSEST else None
 
 
 def _seen(hash: int | None, xmin: str) -> Seen | None:

@@ -92,6 +92,14 @@ class Side:
                 return
             past = f"({key}) >= {bound}"
 
+    def even_pages(self, keys: range, rows: int) -> list[str]:
+        """The same, for about so many rows with an integer key in that range. The first and the last have no end."""
+        key, cuts = quote(self.key[0]), keys[:: len(keys) * _PAGE_ROWS // rows + 1][1:]
+        starts, ends = ["true", *(f"{key} >= {cut}" for cut in cuts)], [*(f"{key} < {cut}" for cut in cuts), "true"]
+        return [
+            f"{start} and {end} and {self.window} and {self.present}" for start, end in zip(starts, ends, strict=True)
+        ]
+
     def has_null_key(self, nullable: Sequence[str]) -> bool:
         tests = " or ".join(f"{quote(name)} is null" for name in nullable)
         return bool(

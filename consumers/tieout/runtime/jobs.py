@@ -11,7 +11,8 @@ import psycopg
 
 from tieout import fence
 from tieout.admin import notify, reconcile
-from tieout.admin.status import Inspector, Status
+from tieout.admin.inspector import Inspector
+from tieout.admin.status import Status
 from tieout.app import App, Sink
 from tieout.apply.applier import Applier
 from tieout.config import Config

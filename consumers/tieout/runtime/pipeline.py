@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tieout import fence, pair
-from tieout.admin import notify, reconcile, replicas, status
+from tieout.admin import inspector, notify, reconcile, replicas
 from tieout.admin.status import Problem
 from tieout.config import Config
 from tieout.errors import ConfigError, Halt, counted, nearest
@@ -68,7 +68,7 @@ class Pipeline:
                     pipeline._catch_up_patiently()
                 self._await_sinks()
             self.jobs.join(5)
-            now = status.gather(self.config)
+            now = inspector.gather(self.config)
             if self.config.notify:
                 with target_of(self.config) as target:
                     notify.tell_once(self.config, target, now)
