@@ -150,8 +150,8 @@ services:
       <<: *pipeline
       TIEOUT_CONSOLE_TOKEN: ${CONSOLE_TOKEN:-}  # with none, see: docker compose logs console
     ports: ["127.0.0.1:8470:8470"]
-    depends_on:
-      setup: {condition: service_completed_successfully}
+    depends_on:  # only this, so that it can be started to look at an outage
+      target: {condition: service_healthy}
     healthcheck:
       <<: *often
       test:

@@ -67,7 +67,7 @@ class Files(Struct, frozen=True):
     deleted: str | None = None  # the column that flags a deleted row
     order: Literal["name", "modified"] = "name"
     settle: str = "2s"  # how long a file must have stood still
-    encoding: str = "utf-8"
+    encoding: str = "utf-8-sig"
     separator: Annotated[str, Meta(pattern=r'^[^\w"\r\n ]$')] | None = None
     sheet: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -272,6 +272,11 @@ class Table(Struct, frozen=True):
     def has_source(self) -> bool:
         """Whether there is anything to compare it with."""
         return self.source.origin in ("catalog", "source") and not self.settings.pushes
+
+    @property
+    def is_plain_table(self) -> bool:
+        """Whether its source is a PostgreSQL table, on which our SQL can run."""
+        return self.source.origin == "catalog" and not self.source.is_view
 
     @property
     def compares_rows(self) -> bool:

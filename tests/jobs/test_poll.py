@@ -198,3 +198,16 @@ def test_a_source_of_the_users_own_needs_only_a_scan_and_a_failed_one_deletes_no
     assert "1 changed; 1 repaired" in p.cli("reconcile", "--repair")
     assert p.target.texts("rates") == ["(a,2.00,t)"]
     eventually(p.problems, "")
+
+
+def test_an_export_that_stops_at_the_same_row_twice_deletes_nothing_and_one_that_gets_further_does(p):
+    def export(number, ids):
+        (p.folder / f"full{number}.csv").write_text("id,v\n" + "".join(f"{id},a\n" for id in ids))
+
+    export(1, range(1, 11))
+    polled(p, '[tables.t]\ncapture = "file"\nfile = { snapshots = "full*.csv", settle = "0s" }')
+    sent = [poll_once(p)]
+    for number, ids in enumerate([range(1, 10), range(1, 10), [*range(1, 10), 11]], 2):
+        export(number, ids)
+        sent.append(poll_once(p))
+    assert sent == [(10, ""), (0, ""), (0, ""), (2, "")]

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.support.drops import Drops
 from tieout.errors import Retry, TieoutError
 from tieout.sources.files import export, history
+from tieout.sources.files.folder import Folder
+from tieout.tables import Files
 
 TYPES = {"id": "bigint", "v": "text"}
 
@@ -35,6 +37,7 @@ def refused(d, message):
         ["full 12-31-2023.csv", "full 01-13-2024.csv", "full 02-01-2024.csv"],
         ["full_20240131_2359.csv", "delta_20240201_0900.csv", "full_20240201_1000.csv"],
         ["full 30 Nov 2023.csv", "full Dec 2023.csv", "full Jan 5, 2024.csv"],
+        ["full_31.01.2024_10.15.csv", "full_01.02.2024_09.30.csv", "full_01.02.2024_18-00.csv"],
         ["full_11-2023.csv", "full_12-2023.csv", "full_01-2024.csv"],
     ],
 )
@@ -221,3 +224,8 @@ def test_in_any_order_of_arrival_no_row_goes_back(tmp_path_factory, steps, rando
             assert "is skipped" in str(error)
         assert all(int(v) >= int(before.get(key, 0)) for key, v in d.rows.items())
     assert d.scan() == d.rows == state
+
+
+def test_a_folder_that_is_not_there_is_no_quiet_folder(tmp_path):
+    with pytest.raises(TieoutError, match="Create or mount it"):
+        Folder(tmp_path, Files(snapshots="share/*/full*.csv")).drops()

@@ -39,6 +39,7 @@ class Explanation(Struct):
     mapping: dict[str, str]
     differing: list[str]  # columns of the replica
     held: list[dlq.Line]
+    cut_at: datetime | None
 
 
 def explain(config: Config, name: str, key: Sequence[str], *, register: bool = True) -> Explanation:
@@ -48,7 +49,7 @@ def explain(config: Config, name: str, key: Sequence[str], *, register: bool = T
         state.read(target)
         replica = registry.require(target, name)
         table = replica.spec
-        if table.source.origin != "catalog" or table.source.is_view:
+        if not table.is_plain_table:
             raise ConfigError(f"Only a PostgreSQL table can be explained. For {name}, use: tieout reconcile {name}")
         if len(key) != len(table.key):
             raise ConfigError(f"The key of {name} is ({', '.join(table.key)}). Give a value for each, in that order.")
@@ -73,6 +74,7 @@ def explain(config: Config, name: str, key: Sequence[str], *, register: bool = T
             table.mapping,
             [column for column, one, other in cells if one != other],
             dlq.lines(target, dlq.Selection(stream=f"table {name}", key=key_text(key)), 20),
+            replica.cut_at,
         )
 
 

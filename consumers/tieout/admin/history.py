@@ -95,6 +95,8 @@ def in_bucket(config: Config, target: Database, verdict: Verdict, label: list[st
             by = [f"{side.values[name].sql}::text" for name in verdict.by[: len(label)] if name in side.values]
             found = side.db.column(side.by_keys(f"array[{', '.join(by)}]::text[]"), *arrays(keys, len(side.key)))
             inside |= {place for place, theirs in enumerate(found) if theirs == label}
+    if not readable:  # and so a row that only it has may be in any bucket
+        inside |= {place for place, one in enumerate(verdict.differences) if one.kind == "missing"}
     return [verdict.differences[place] for place in sorted(inside)]
 
 

@@ -21,6 +21,7 @@ class Row(Struct):
     table: str
     key: list[str]
     deleted: bool
+    explainable: bool = True
 
 
 class Found(Struct):
@@ -78,7 +79,7 @@ def _by_key(db: Database, replica: Replica, text: str) -> list[Row]:
         with contextlib.suppress(psycopg.DataError, psycopg.IntegrityError):  # it is not of this key's type
             ((version, _, image),) = replica.ledger.entries(db, [key])
             if version is not None:
-                return [Row(replica.name, key, image in (None, "null"))]
+                return [Row(replica.name, key, image in (None, "null"), replica.spec.is_plain_table)]
     return []
 
 
@@ -88,4 +89,7 @@ def _by_event(db: Database, replica: Replica, event_id: UUID | None, millisecond
     with db.transaction():
         db.run(f"set local statement_timeout = {milliseconds}")
         select = f"select {ledger.key_literals}, coalesce(image, 'null') = 'null' from {ledger.name} l"
-        return [Row(replica.name, *row) for row in db.rows(f"{select} where event_id = $1 limit 1", event_id)]
+        return [
+            Row(replica.name, key, deleted, replica.spec.is_plain_table)
+            for key, deleted in db.rows(f"{select} where event_id = $1 limit 1", event_id)
+        ]

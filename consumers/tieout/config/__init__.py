@@ -4,7 +4,7 @@ import base64
 import re
 import typing
 from datetime import datetime
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct, field
@@ -53,7 +53,7 @@ class OData(Struct, frozen=True):
     def __post_init__(self) -> None:
         if not duration(self.timeout):
             raise ValueError('`timeout` must be longer than that, such as "60s"')
-        if not _is_http(self.url) or "@" in urlsplit(self.url).netloc:
+        if not is_http(self.url) or "@" in urlsplit(self.url).netloc:
             raise ValueError("`url` must look like https://host/service, with any login in `user` and `password`")
         if (self.user is None) != (self.password is None) or (self.user and self.token):
             raise ValueError("give `user` and `password`, or else `token`")
@@ -250,3 +250,11 @@ def is_apart(table: Settings) -> bool:
 
 def is_secret(setting: str) -> bool:
     return bool(_SECRET_SETTING.search(setting))
+
+
+def is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        return False

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote, urlsplit
 
-from tieout.config import Config, is_apart, is_secret
+from tieout.config import Config, is_apart, is_http, is_secret
 from tieout.errors import ConfigError, hide
 from tieout.registry import shared_registry
 from tieout.tables import Settings
@@ -35,7 +35,7 @@ def hide_secrets(config: Config) -> None:
     for secret in config.odata.secrets if config.odata else ():
         hide(secret)
     if config.connect:
-        if not _is_http(config.connect.url):
+        if not is_http(config.connect.url):
             raise ConfigError("connect.url must look like http://host:8083.")
         password = urlsplit(config.connect.url).password
         hide(password)
@@ -95,11 +95,3 @@ def check(config: Config) -> None:
         allowed, harm = _KAFKA_GUARDS.get(name.removeprefix("topic."), (None, ""))
         if allowed is not None and str(value).lower() not in allowed:
             raise ConfigError(f'"{name}" = {value!r} in [kafka] could {harm}. Remove it.')
-
-
-def _is_http(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
-    except ValueError:
-        return False

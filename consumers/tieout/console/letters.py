@@ -39,9 +39,10 @@ def _link(selection: dlq.Selection) -> dict[str, Any]:
     """The parameters that `_selection` reads."""
     if selection.ids:
         return {"id": list(selection.ids)}
-    if selection.cause is None:
-        return {"all": 1}
-    return {"state": selection.state, "stream": selection.stream, "cause": selection.cause}
+    parts = {"state": selection.state, "stream": selection.stream, "cause": selection.cause}
+    return {name: part for name, part in parts.items() if part is not None} | (
+        {"all": 1} if selection.cause is None else {}
+    )
 
 
 def letters() -> ResponseReturnValue:
@@ -74,7 +75,9 @@ def letter(held_id: int) -> ResponseReturnValue:
         letter=found,
         ahead=dlq.lines(db, line, 1) if found.state == "waiting" else [],
         behind=dlq.lines(db, dlq.Selection(tuple(found.waiting)), len(found.waiting)),
-        row=replica and finder.Row(replica.name, finder.key_of(found.key, len(replica.key_types)), False),
+        row=replica
+        and replica.spec.is_plain_table
+        and finder.Row(replica.name, finder.key_of(found.key, len(replica.key_types)), False),
     )
 
 
@@ -98,7 +101,8 @@ def _title(verb: str, selection: dlq.Selection) -> str:
         return f"{verb} letter {selection.ids[0]}"
     if selection.ids:
         return f"{verb} {counted(len(selection.ids), 'letter')}, from {min(selection.ids)}"
-    return f"{verb} the letters of {selection.stream}: {selection.cause}" if selection.cause else f"{verb} every letter"
+    whose = f" of {selection.stream}" if selection.stream else ""
+    return f"{verb} the letters{whose}: {selection.cause}" if selection.cause else f"{verb} every letter{whose}"
 
 
 def replay() -> ResponseReturnValue:

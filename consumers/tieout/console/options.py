@@ -39,7 +39,7 @@ class Options:
     @property
     def hosts(self) -> set[str | None]:
         """The names that it answers to. Any other may be a stranger's, pointed at this machine."""
-        return {"localhost", "127.0.0.1", "::1", host_of(self.address)}
+        return {"localhost", "127.0.0.1", "::1", host_of(self.address), *{self.listen[0]}.difference(_EVERY_ADDRESS)}
 
     @property
     def prefix(self) -> str:

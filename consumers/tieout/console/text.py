@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from flask import Flask
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from rich.filesize import decimal
 
 from tieout.admin.ages import ago, span
@@ -27,6 +27,8 @@ _TONES = {
 
 def install(app: Flask) -> None:
     app.jinja_env.finalize = _shown
+    # A password may well be the pipeline's name, and masking that would break every link.
+    app.jinja_env.globals["url_for"] = lambda *arguments, **values: escape(app.url_for(*arguments, **values))
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(
         ago=ago,
@@ -71,6 +73,8 @@ def indented(text: str) -> str:
 def changes(before: bytes, after: bytes) -> list[str]:
     """Lines that start with a space, - or +."""
     old, new = (clip(indented(side.decode(errors="backslashreplace"))).split("\n") for side in (before, after))
+    if old == new and max(len(before), len(after)) > _LONGEST_SHOWN and before != after:
+        return [" The change lies beyond the part that can be shown here."]
     if len(old) + len(new) > _MOST_COMPARED_LINES * 2:  # comparing them could take seconds
         return ["-" + "\n".join(old), "+" + "\n".join(new)]
     lines = list(difflib.unified_diff(old, new, lineterm="", n=4))[3:]

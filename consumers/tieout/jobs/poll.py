@@ -203,7 +203,9 @@ class _Round:
         if twice := self._db.value("select key from pg_temp.seen group by key having count(*) > 1 limit 1"):
             raise TieoutError(f"The source of {self._table.name} has the key {twice} twice. Mend it, or check `key`.")
         absent = polls.find_absent(self._db, self._replica.id)
-        complete = page.sealed or self._last_known == self._poll.last_key
+        # After one that was in doubt, it must get further: an exporter can stop at the same row every night.
+        further = not self._poll.spared or self._last_key != self._last_known
+        complete = page.sealed or (self._last_known == self._poll.last_key and further)
         self._poll.last_key, self._poll.spared = self._last_key, absent
         if complete and not is_mass_delete(absent, absent + self._rows):
             self._poll.spared = 0

@@ -124,8 +124,8 @@ class Reconciler:
         return since
 
     def _check(self, replica: Replica, verdict: Verdict, request: Request) -> None:
-        shape, settings = replica.spec.source, replica.spec.settings
-        if shape.origin == "catalog" and not shape.is_view and (settings.kind != "poll" or settings.cursor):
+        settings = replica.spec.settings
+        if replica.spec.is_plain_table and (settings.kind != "poll" or settings.cursor):
             self._compare(replica, verdict, request, None)
             return
         if replica.spec.settings.capture == "file" and self.config.kafka and fence.consumers(self.target):

@@ -30,7 +30,7 @@ class Results(Struct):
 
 def page_of(answer: Answer, shown: str) -> Results:
     try:
-        document = _decode(answer.body.removeprefix(b"\xef\xbb\xbf"))
+        document = _decode(answer.body.decode("utf-8-sig"))
         inner = document.get("d", document)
         inner = {"results": inner} if isinstance(inner, list) else inner
         entities = inner["results" if "d" in document else "value"]
@@ -57,6 +57,7 @@ class EntitySet:
         self.client, self.name, self.model, self.key, self.size = client, name, model, list(key), size
         self._order: str | None = None
         self._pager: Pager | None = None
+        self._links = False  # whether it has ever given a next link
 
     def ask(self, options: Mapping[str, object]) -> Answer:
         given = {f"${name}": value for name, value in options.items() if value}
@@ -78,6 +79,7 @@ class EntitySet:
             if hash(page.link) in links or empty > _MOST_EMPTY:
                 raise TieoutError(f"The next links of {self.name} go round in a circle. Have the service mended.")
             links.add(hash(page.link))
+            self._links = True
             answer, before = self._get(self.client.follow(answer.url, page.link)), page.entities
 
     def first(self, names: Sequence[str], **options: object) -> list[Row]:
@@ -201,7 +203,7 @@ class EntitySet:
             pages += 1
             if fresh := self._fresh(rows, seen):
                 yield fresh
-        if total is None and pages == 1 and len(seen) > 1:
+        if total is None and not self._links and len(seen) > 1:
             raise TieoutError(
                 f"{self.name} has no next link, and obeys neither $count, $skip nor $filter, so nothing shows where "
                 "it ends. Have one of them turned on, or write a tieout.Source for it."

@@ -3,9 +3,11 @@
 import contextlib
 import glob
 import hashlib
+import itertools
+import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from functools import cmp_to_key, lru_cache
 from pathlib import Path
@@ -42,7 +44,7 @@ class Drop(Struct, frozen=True, array_like=True):
     modified: int
     arrived: int  # ctime, which no copy keeps
     done: bool  # it has a `.done` marker
-    accept: bool  # it has an `.accept` marker
+    accept: int  # when its `.accept` marker was made, or 0
 
     @property
     def version(self) -> tuple[str, int, int, int]:
@@ -57,22 +59,35 @@ def _number(text: str) -> tuple[int, ...]:
 def _stamp(name: str) -> tuple[dict[str, Day], tuple[int, ...]]:
     """The day in a name, by order of day and month ("" if there is only one), and the numbers that go with it."""
     name = _SHORT_YEAR.sub(r"\g<1>20\2", name.lower())
-    days: dict[str, Day] = {}
-    if found := _YEAR_FIRST.search(name):
-        days = {"": tuple(int(part) for part in found.groups() if part)}
-    elif found := _NAMED.search(name):
-        days = {"": (int(found[4]), MONTHS[found[2]], int(found[3] or found[1] or 1))}
-    elif found := _YEAR_LAST.search(name):
-        a, b, year = int(found[1] or found[4]), int(found[3] or found[5]), int(found[6])
-        days = {"": (year, b, a)} if found[2] == "." else {"dmy": (year, b, a), "mdy": (year, a, b)}
-    elif found := _MONTH_YEAR.search(name):
+    # In 31.01.2024_10.15 the year and the time look like a date too, so the first that is one counts.
+    dates = [(found, _valid(read(found))) for pattern, read in _DATES if (found := pattern.search(name))]
+    if dates := [(found, days) for found, days in dates if days]:
+        found, days = min(dates, key=lambda pair: pair[0].start())
+        return days, _number(name[found.end() :])
+    if found := _MONTH_YEAR.search(name):
         return {}, (int(found[2]), int(found[1]), *_number(name[found.end() :]))
+    return {}, _number(name)
+
+
+def _year_last(found: re.Match[str]) -> dict[str, Day]:
+    a, b, year = int(found[1] or found[4]), int(found[3] or found[5]), int(found[6])
+    return {"": (year, b, a)} if found[2] == "." else {"dmy": (year, b, a), "mdy": (year, a, b)}
+
+
+def _valid(days: dict[str, Day]) -> dict[str, Day]:
     valid = {}
     for order, day in days.items():
         with contextlib.suppress(ValueError):
             date(*day)
             valid[order] = day
-    return valid, _number(name[found.end() :] if found and valid else name)
+    return valid
+
+
+_DATES: list[tuple[re.Pattern[str], Callable[[re.Match[str]], dict[str, Day]]]] = [
+    (_YEAR_FIRST, lambda found: {"": tuple(int(part) for part in found.groups() if part)}),
+    (_NAMED, lambda found: {"": (int(found[4]), MONTHS[found[2]], int(found[3] or found[1] or 1))}),
+    (_YEAR_LAST, _year_last),
+]
 
 
 class Folder:
@@ -87,19 +102,26 @@ class Folder:
         if not stat.S_ISREG(found.st_mode):
             return None
         done, accept = (self._marked(name, marker, found.st_mtime_ns) for marker in (".done", ".accept"))
-        return Drop(name, snapshot, found.st_size, found.st_mtime_ns, found.st_ctime_ns, done, accept)
+        return Drop(name, snapshot, found.st_size, found.st_mtime_ns, found.st_ctime_ns, bool(done), accept)
 
-    def _marked(self, name: str, marker: str, modified: int) -> bool:
+    def _marked(self, name: str, marker: str, modified: int) -> int:
         """A marker that is older than its file was left by an earlier file of that name."""
         for path in (self.path / (name + marker), (self.path / name).with_suffix(marker)):
             with contextlib.suppress(FileNotFoundError):
-                if path.stat().st_mtime_ns >= modified:
-                    return True
-        return False
+                if (made := path.stat().st_mtime_ns) >= modified:
+                    return made
+        return 0
 
     def _names(self, pattern: str | None) -> set[str]:
         if pattern is None:
             return set()
+        fixed = self.path.joinpath(
+            *itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parent.parts)
+        )
+        try:
+            os.scandir(fixed).close()  # to `glob`, a share that is not mounted is just a folder with no news
+        except OSError as error:
+            raise Unreadable(f"The folder {fixed} cannot be read: {error.strerror}. Create or mount it.") from None
         pattern = re.sub(r"(?<=\.)[a-zA-Z]+$", lambda end: "".join(f"[{c}{c.swapcase()}]" for c in end[0]), pattern)
         names = glob.glob(pattern, root_dir=self.path, recursive=True)  # noqa: PTH207 (a pattern may be absolute)
         return {name for name in names if not _NO_EXPORT.search(Path(name).name)}

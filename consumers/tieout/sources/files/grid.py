@@ -68,11 +68,11 @@ class Text(Grid):
         encoding = self.options.encoding
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         try:
-            with self.path.open(encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
+            with self.path.open(encoding=encoding) as file:
                 yield file
         except UnicodeError:
             raise Refused(
-                f"{self.path.name} is not {encoding} text, or is cut in the middle of a letter. "
+                f"{self.path.name} is not {encoding.removesuffix('-sig')} text, or is cut in the middle of a letter. "
                 'Declare its encoding, such as file.encoding = "cp1251".'
             ) from None
 

@@ -115,11 +115,12 @@ class History(Struct):
             same_end = bool(read.end and self.snapshot_end and read.end.key == self.snapshot_end.key)
             grown = read.passes and read.rows >= self.rows and self.base == len(self.taken) - 1
             reaches = read.passes and self.complete
-            self.complete = read.sealed or same_end or grown or not self.taken
+            self.complete = read.sealed or (same_end and self.complete) or grown or not self.taken
             self.rows = read.rows if self.complete or reaches else self.rows
             self.snapshot_end = read.end
         else:
             self.increment_end = read.end or self.increment_end
         self.taken.insert(at, Taken(drop, digest, high))
         if len(self.taken) > KEPT:
-            self.floor, self.forgot = max(self.floor, self.taken.pop(0).drop.arrived), True
+            oldest = self.taken.pop(0).drop
+            self.floor, self.forgot = max(self.floor, oldest.arrived, oldest.accept), True

@@ -69,7 +69,7 @@ class Reader:
                     yield Page(rows)
                 else:
                     yield self._last_states(rows, _rows(gone), deleted)
-            summary.sealed = drop.done or drop.accept or export.grid.sealed
+            summary.sealed = drop.done or bool(drop.accept) or export.grid.sealed
             if export.last:
                 summary.end = End(key, len(str(export.last[-1])), export.grid.closed or export.footer)
 

@@ -121,11 +121,14 @@ class FileSource(Source):
             if taken := latest.get(drop.name):
                 if not taken.is_at(drop) and self._has_content(drop, taken):
                     taken.touched = drop.version
-                marked = drop.accept > taken.drop.accept or (taken is snapshot and drop.done > taken.drop.done)
+                marked = bool(drop.accept) > bool(taken.drop.accept) or (
+                    taken is snapshot and drop.done > taken.drop.done
+                )
                 if taken.is_at(drop) and not marked:
                     continue
             later = (self.folder.compare(drop, other.drop) < 0 for other in reversed(history.taken))
-            if drop.accept or drop.arrived > history.floor or taken is snapshot is not None or not any(later):
+            fresh = max(drop.arrived, drop.accept) > history.floor  # an old marker has had its effect
+            if fresh or taken is snapshot is not None or not any(later):
                 new.append(drop)
         return new
 
@@ -158,7 +161,7 @@ class FileSource(Source):
         return drops
 
     def _is_sealed(self, drop: Drop) -> bool:
-        return drop.done or drop.accept or grid(Path(drop.name), self.settings.file).sealed
+        return drop.done or bool(drop.accept) or grid(Path(drop.name), self.settings.file).sealed
 
     def _circumstances(self, history: History, drop: Drop) -> tuple[Drop, Drop | None]:
         """A snapshot's verdict outlasts the increments that follow it."""
@@ -198,7 +201,9 @@ class FileSource(Source):
             del history.taken[(at := at - 1)]
         history.add(drop, self._digest(drop), at, read)
         if drop.snapshot:
-            history.floor = max([history.floor, *(older.arrived for older in drops[: drops.index(drop)])])
+            history.floor = max(
+                [history.floor, *(max(older.arrived, older.accept) for older in drops[: drops.index(drop)])]
+            )
         log.info("%s has %s for %s.", drop.name, counted(read.rows, "row"), self.name)
         yield Page(last.rows, msgspec.to_builtins(history), last.gone, whole=drop.snapshot, sealed=read.sealed)
 
