@@ -71,9 +71,9 @@ def run(bench):
     with bench.pipeline() as p, measure.collector() as traced:
         topic, total = backlog(p, count, ACCOUNTS)
 
-        def ours(label, part, env):
+        def ours(label, part, env, consumers=1):
             reset(p, ACCOUNTS)
-            speed, _ = measure.consume(p, topic, total // part, env=env)
+            speed, _ = measure.consume(p, topic, total // part, consumers, env=env)
             check(p, f"{p.state}.inbox", total // part - (total - count))
             return {f"{label}, events/s": speed}
 
@@ -93,8 +93,9 @@ def run(bench):
             [
                 *(partial(theirs, label, *how) for label, how in rivals.items()),
                 partial(ours, "tieout", 4, {}),
-                partial(ours, "tieout, deferred", 2, {"DEFER": "1"}),
-                partial(ours, "a batch handler", 1, {"BATCH": "1"}),
+                partial(ours, "tieout, 2 consumers", 4, {}, 2),
+                partial(ours, "deferred, 2 consumers", 2, {"DEFER": "1"}, 2),
+                partial(ours, "a batch handler, 2 consumers", 1, {"BATCH": "1"}, 2),
                 partial(ours, "one poison event in 1,000", 4, {"POISON": "997"}),
                 partial(ours, "traced", 20, traced),
             ]
@@ -102,9 +103,9 @@ def run(bench):
     found = {label.removesuffix(", events/s"): speed for label, speed in found.items()}
     best = max(rivals, key=found.get)
     bench.figure("tracing, µs for each sampled event", (1 / found["traced"] - 1 / found["tieout"]) * 1e6)
-    bench.versus("Handler, tx.execute", best, found["tieout"] / found[best], at_least=6)
-    bench.versus("Handler, tieout.defer", best, found["tieout, deferred"] / found[best], at_least=6)
-    bench.versus("Batch handler", best, found["a batch handler"] / found[best], at_least=40)
+    bench.versus("Handler, tx.execute", best, found["tieout, 2 consumers"] / found[best], at_least=6)
+    bench.versus("Handler, tieout.defer", best, found["deferred, 2 consumers"] / found[best], at_least=6)
+    bench.versus("Batch handler", best, found["a batch handler, 2 consumers"] / found[best], at_least=40)
     bench.target("share kept with poison", found["one poison event in 1,000"] / found["tieout"], at_least=0.5)
 
 

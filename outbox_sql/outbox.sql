@@ -58,8 +58,9 @@ do $$ begin
         return;
     end if;
     -- For a command or a reply, as JSON: who hears the reply, what it answers, and how long that may take.
-    alter table tieout.outbox add route varchar(2000);
-    alter table tieout.binary_outbox add route varchar(2000);
+    -- For an event it is empty and not NULL, since some Kafka clients fail on a null header.
+    alter table tieout.outbox add route varchar(2000) default '';
+    alter table tieout.binary_outbox add route varchar(2000) default '';
     alter table tieout.outbox_archive add if not exists route varchar(2000);
     -- Where there is no Debezium: the relay has published all that this snapshot sees.
     alter table tieout.pipelines add relayed pg_snapshot;

@@ -321,6 +321,21 @@ def test_a_frozen_former_owner_is_shut_out(p):
     assert frozen.poll() is None
 
 
+def test_a_first_load_that_is_ahead_of_the_stream_takes_no_row_back(p):
+    p.source("create table counter (id int primary key, n int); insert into counter values (1, 0)")
+    p.target(
+        """create table counter (id int primary key, n int);
+           create function watch() returns trigger language plpgsql as $$ begin assert new.n >= old.n; return new;
+           end $$;
+           create trigger watch before update on counter for each row execute function watch()"""
+    )
+    p.configure("[tables.counter]").setup()
+    p.source("do $$ begin for step in 1..12000 loop update counter set n = step; end loop; end $$")  # over one batch
+    p.drain()
+    p.assert_agrees("counter")
+
+
+@pytest.mark.long
 def test_a_big_transaction_takes_bounded_memory_and_survives_a_restart(p):
     p.source("create table grain (id int primary key, pad text)")
     first = p.configure("[tables.grain]").setup().start()

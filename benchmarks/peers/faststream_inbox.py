@@ -20,14 +20,8 @@ log = logging.getLogger()
 log.setLevel(logging.ERROR)
 
 
-async def parse(record, original):
-    """FastStream's parser fails on a header that is null, as `traceparent` is for an event that is not traced."""
-    record.headers = [(name, value) for name, value in record.headers if value is not None]
-    return await original(record)
-
-
 async def main(servers, topic, dsn, count):
-    broker = KafkaBroker(servers, logger=log, parser=parse, apply_types=False, serializer=None)
+    broker = KafkaBroker(servers, logger=log, apply_types=False, serializer=None)
     connections = [await asyncpg.connect(dsn) for _ in range(WORKERS)]
     times, finished = [], asyncio.Event()
 

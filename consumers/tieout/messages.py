@@ -70,7 +70,7 @@ def event_record(topic: str, key: str, payload: bytes | None, headers: Sequence[
         topic,
         key.encode(),
         payload,
-        list(zip(_HEADERS, [h if h is None else h.encode() for h in headers], strict=True)),
+        list(zip(_HEADERS, [(h or "").encode() for h in headers], strict=True)),
     )
 
 

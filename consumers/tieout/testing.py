@@ -59,7 +59,10 @@ class Courier:
         message = RawEvent(uuid4(), receiver, str(key), type, encode(payload).encode(), datetime.now(UTC), None, None)
         message.kind, message.route, message.record = "command", Route("test"), StoredRecord("", None, None)
         self._apply(message, False)
-        replies = "select payload, route::json ->> 'outcome' from tieout.outbox where route::json ->> 'command' = $1"
+        replies = (
+            "select payload, nullif(route, '')::json ->> 'outcome' from tieout.outbox "
+            "where nullif(route, '')::json ->> 'command' = $1"
+        )
         for answer, outcome in self._applier.db.rows(
             f"{replies} and xid = pg_current_xact_id()::text::bigint", str(message.event_id)
         ):

@@ -13,6 +13,7 @@ def test_a_short_run_of_every_fault_breaks_no_guarantee(p):
 
 
 @pytest.mark.parametrize(("without", "violation"), [("the inbox", "doubled"), ("the version guard", "went back")])
+@pytest.mark.long
 def test_the_checker_fails_when_a_guard_is_taken_away(p, without, violation):
     found = run(p, seed=1, messages=6000, faults=2, pause=0.1, only=["rewind_offsets"], without=without)
     assert any(text.startswith(violation) for text in found)

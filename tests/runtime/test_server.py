@@ -84,7 +84,7 @@ def test_only_a_loop_that_has_started_and_stands_still_is_unhealthy(p):
     def status(path):
         return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code
 
-    with server.serving(("127.0.0.1", port), config, consumer, Jobs(config, App(), stop)):
+    with server.serving(("127.0.0.1", port), config, consumer, Jobs(config, App(), Tracer(), stop)):
         consumer.alive_at -= 600
         assert (status("/healthz"), status("/readyz")) == (200, 503)
         consumer.announced = object()

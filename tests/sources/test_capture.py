@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.pipeline import eventually
 from tieout.errors import TieoutError
-from tieout.sources import capture
+from tieout.sources import ddl
 
 
 def test_a_row_that_another_trigger_changes_again_arrives_as_it_ends(p, direct):
@@ -115,7 +115,7 @@ def test_installing_on_a_busy_table_lets_its_writers_through(p):
 
 
 def test_a_first_setup_that_fails_leaves_nothing(p, monkeypatch):
-    monkeypatch.setattr(capture, "_LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr(ddl, "_LOCK_PATIENCE", 0.1)
     p.source("create table t (id int primary key)")
     with p.source.connect() as blocker, pytest.raises(TieoutError, match="held a lock"):
         blocker.execute("lock t in row exclusive mode")

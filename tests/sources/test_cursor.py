@@ -143,11 +143,11 @@ def test_no_order_of_late_commits_restarts_and_clock_changes_loses_a_row(type, s
         assert source.follow() == (type == "bigint"), seed
 
 
-def test_a_restart_inside_a_tie_reads_only_the_rest():
+def test_a_restart_inside_a_tie_reads_the_rest_and_then_polls_afresh():
     source = Simulated()
     for _ in range(2):
         source.write(*range(10))
-        assert (source.follow(1), source.follow()) == (3, 7)
+        assert (source.follow(1), source.follow()) == (3, 7 + 10)
         assert source.copy == source.rows
 
 

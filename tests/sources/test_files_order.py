@@ -119,7 +119,9 @@ def test_a_snapshot_cut_at_any_byte_gives_no_wrong_value_and_no_short_scan(d, en
 
 
 def test_a_scan_trusts_an_unsealed_snapshot_only_if_it_reaches_the_known_end(d):
-    for number, (ids, trusted) in enumerate([("123", True), ("13", True), ("134", True), ("13", False), ("13", True)]):
+    for number, (ids, trusted) in enumerate(
+        [("123", True), ("13", True), ("134", True), ("13", False), ("13", False), ("1345", True)]
+    ):
         d.put(f"full-{number}.csv", "id,v\n" + "".join(f"{id},a\n" for id in ids))
         d.poll()
         if trusted:

@@ -35,7 +35,7 @@ class Direct:
 
     def load(self, stop=None):
         for replica in load.pending(self.target):
-            load.load(self.applier, self.source, replica, stop or threading.Event())
+            load.load(self.applier, self.source, replica, stop or threading.Event(), lambda: None)
 
     def take(self):
         """The records that the source has written since the last call."""

@@ -57,7 +57,7 @@ def _event(record: Record) -> RawEvent | Change:
     if at.tzinfo is None:
         raise ValueError("its time has no zone")
     traceparent, route = headers.get("traceparent"), headers.get("route")
-    parent = traceparent and traceparent.decode()
+    parent = traceparent.decode() if traceparent else None
     key, payload = (record.key() or b"").decode(), record.value() or b"null"
     return RawEvent(
         event_id, aggregate, key, type, payload, at, parent, record, flaw, kind, _route(route) if route else _NO_ROUTE

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,8 +12,8 @@ from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.messages import table_stream
 from tieout.pg import catalog
-from tieout.pg.db import Database
-from tieout.sources import postgres
+from tieout.pg.db import Database, source_of
+from tieout.sources import logs, postgres
 from tieout.store import registry, state
 from tieout.store.registry import Replica
 
@@ -31,7 +32,9 @@ def pending(target: Database) -> list[Replica]:
     return [replica for replica in unloaded if table_stream(replica.name) not in halted]
 
 
-def load(applier: Applier, source: Database, replica: Replica, stop: threading.Event) -> None:
+def load(
+    applier: Applier, source: Database, replica: Replica, stop: threading.Event, pass_fence: Callable[[], None]
+) -> None:
     """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
     name, rows = replica.name, replica.loaded_rows
     expected, _ = catalog.estimate(source, replica.spec.source)
@@ -52,11 +55,18 @@ def load(applier: Applier, source: Database, replica: Replica, stop: threading.E
         caution = caution - 1 if caution else 0 if tx.expects_new else _CAUTIOUS_CHUNKS
         return table_stream(name) not in tx.halts and applier.replicas[name].revision == replica.revision
 
-    chunks = postgres.scan(source, replica.spec, replica.load_cursor, replica.born)
-    with closing(chunks), ThreadPoolExecutor(1, "load") as writer:
+    audited = state.read(applier.db).audited or 3
+    seen = logs.Snapshot(f"{audited}:{audited}:")
+    reader = source_of(applier.config)  # its statement stays open from chunk to chunk
+    chunks = postgres.scan(reader, replica.spec, replica.load_cursor, replica.born)
+    with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
         for chunk in chunks:
             batch = Batch(chunk).prepare({name: replica}, in_order=True)
+            # A row that we have read may be newer than a change on its way, which would then outrank it.
+            before, seen = seen, logs.snapshot(source)
+            if replica.spec.settings.kind == "wal" or logs.written_since(source, before, [name]):
+                pass_fence()
             if (writing and not writing.result()) or stop.is_set():
                 return
             writing = writer.submit(write, batch)

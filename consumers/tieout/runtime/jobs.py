@@ -136,10 +136,13 @@ class Jobs:
             raise
 
     def load(self, source: Database, target: Database) -> None:
+        def pass_fence() -> None:
+            fence.wait(self.config, target, fence.request(source), self.stop, expect_consumer=True)
+
         for replica in load.pending(target):
             watch.check_tables(source, target)
             with Applier(self.config) as applier:
-                load.load(applier, source, registry.require(target, replica.name), self.stop)
+                load.load(applier, source, registry.require(target, replica.name), self.stop, pass_fence)
 
     def watch(self, source: Database, target: Database) -> None:
         if any(halt.needs_heal for halt in state.halts(target)):
