@@ -13,11 +13,8 @@ from benchmarks.measure import Command
 from tieout.stack import system
 
 PHASES, GROUP = 7, 10
-TABLES = [f"g{phase}_{number}" for phase in range(PHASES) for number in range(GROUP)]
-READ = (
-    "\\set phase random(0, 6)\n\\set n random(0, 9)\n\\set id random(1, {rows})\nselect * from g:phase:underscore:n "
-    "where id = :id"
-)
+TABLES = [f"t{10 + number}" for number in range(PHASES * GROUP)]
+READ = "\\set n random(10, 79)\n\\set id random(1, {rows})\nselect * from t:n where id = :id"
 
 
 class Application(threading.Thread):
@@ -52,11 +49,11 @@ def run(bench):
             for db in (p.source, p.target):
                 db(f"create table {table} (id serial primary key, n int, memo text)")
             p.source(f"insert into {table} (n, memo) select 0, md5(g::text) from generate_series(1, {rows}) g")
-        p.configure('[tables."g*"]').setup().start()
+        p.configure('[tables."t*"]').setup().start()
         p.sync()
         waited = bench.interleave([lambda: _waiting(p)])
 
-        options = ["-n", "-c", "4", "-R", "3000", "-T", "900", "-P", "1", "-D", "underscore=_", "-f", "-"]
+        options = ["-n", "-c", "4", "-R", "3000", "-T", "900", "-P", "1", "-f", "-"]
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL, "text": True}
         reader = stack.enter_context(
             subprocess.Popen([system.postgres_bin() / "pgbench", *options, p.target.dsn], **pipes)
@@ -68,10 +65,10 @@ def run(bench):
         application.start()
         try:
             for phase in range(PHASES):
-                Command(p, "cutover", f"g{phase}_*", "--check").wait()
+                Command(p, "cutover", f"t{phase + 1}?", "--check").wait()
                 with application.turn:
                     application.paused = phase
-                pauses.append(Command(p, "cutover", f"g{phase}_*").wait().seconds)
+                pauses.append(Command(p, "cutover", f"t{phase + 1}?").wait().seconds)
                 with application.turn:
                     application.paused, application.moved = None, phase + 1
         finally:
@@ -98,13 +95,13 @@ def _waiting(p):
     times = {"the pipeline": [], "wait_for": []}
     with p.source.connect() as conn:
         for number in range(200):
-            conn.execute("update g0_0 set memo = %s where id = 1", [memo := str(random.random())])
+            conn.execute("update t10 set memo = %s where id = 1", [memo := str(random.random())])
             token = tieout.token(conn)
             conn.commit()
             began = time.perf_counter()
             if number % 2:
                 tieout.wait_for(token, config=p.folder / "tieout.toml")
-            while p.target.one("select memo from g0_0 where id = 1") != memo:
+            while p.target.one("select memo from t10 where id = 1") != memo:
                 assert not number % 2, "wait_for returned too early"
                 time.sleep(0.001)
             times["wait_for" if number % 2 else "the pipeline"].append((time.perf_counter() - began) * 1000)

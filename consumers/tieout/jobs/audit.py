@@ -4,9 +4,7 @@ The stream can lose messages without a sound: a slot that was made again, offset
 notices, and only rows that it has accounted for are ever pruned.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
 from uuid import UUID
 
 from msgspec import Struct, field
@@ -42,19 +40,34 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
         missing.events += [(seq, event_id) for _, seq, event_id in page if event_id in lacking]
         if len(missing.events) > _MOST_MISSING:
             break
-    for changes in logs.changes(source, since, seen):
-        by_table = defaultdict(list)
-        for change in sorted(changes, key=itemgetter(1)):
-            by_table[change[2]].append(change)
-        for name, replica in registry.read(target).items():
-            if name in by_table and replica.spec.settings.kind == "trigger":
-                # A key's last change stands for the rest, except where it matters who changed what.
-                each = [(key, (version, xid)) for xid, version, _, key, _ in by_table[name]]
-                lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
-                missing.changes += lost.union(_unhandled(target, replica, by_table[name]))
+    replicas = {
+        name: replica for name, replica in registry.read(target).items() if replica.spec.settings.kind == "trigger"
+    }
+    for lot in logs.changes(source, since, seen, [name for name, replica in replicas.items() if replica.handled]):
+        if (replica := replicas.get(lot.table)) and (suspects := _suspects(target, replica, lot)):
+            # A key's last change stands for the rest, except where it matters who changed what.
+            each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
+            lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
+            missing.changes += lost.union(_unhandled(target, replica, suspects))
         if len(missing.changes) > _MOST_MISSING:
             break
     return missing
+
+
+def _suspects(target: Database, replica: Replica, lot: logs.Lot) -> list[tuple[int, int, str, str, str]]:
+    """The xid, version, table, Kafka key and id of each change that the ledger or the inbox does not plainly have."""
+    casts = enumerate(zip(replica.ledger.keys, replica.key_types, strict=True))
+    same_key = " and ".join(f"l.{key} = (parts ->> {place})::{type}" for place, (key, type) in casts)
+    return target.rows(
+        f"""select xid, s.version, $1, key, id::text
+            from (select unnest($2::bigint[]) as xid, unnest($3::bigint[]) as version,
+                         string_to_table($4, chr(30)) as key, unnest($5::uuid[]) as id) as s,
+                 lateral (select substr(key, length($1) + 2)::json as parts offset 0) as k
+            where not exists (select from {replica.ledger.name} l where {same_key} and l.version >= s.version offset 0)
+               or id is not null and not exists (select from @.inbox where event_id = id offset 0)
+            order by s.version""",
+        *lot,
+    )
 
 
 def _unhandled(

@@ -37,6 +37,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 10_000
+_BACKLOG_RECORDS = 300  # in one reading, from which it pays to read the next batch beside the write
 _BATCH_BYTES = 5_000_000
 _ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
@@ -60,6 +61,7 @@ class Consumer:
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] | None = None
         self._ahead: list[Message] = []
+        self._backlog = False
         self._positions: dict[Partition, int] = {}
         self._replicas: object = None
         self._decoders: Decoders = {}
@@ -137,7 +139,7 @@ class Consumer:
             if self.stop.is_set():
                 self._finish_writing()
             elif self.halted:
-                self._rest(1)
+                self._rest(0.1)
                 with contextlib.suppress(StandingHalt):
                     self._in_writer(lambda: state.require_running(self._applier.db))
                     log.info("The halt has been lifted")
@@ -155,10 +157,12 @@ class Consumer:
             raise
 
     def _advance(self) -> None:
+        if not (self._ahead or self._backlog):  # read now, and what comes during this write would wait for two more
+            self._finish_writing()
         if not self._ahead:
             size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
             records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
-            self._ahead = decode(records, self._decoders)
+            self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
         batch, handled = self._take()
         self._finish_writing()
         if self._releaser.due():

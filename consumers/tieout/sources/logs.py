@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -41,28 +41,40 @@ def oversize(db: Database, pointer: Change) -> bytes | None:
     return payload.encode() if payload and str(pointer.event_id) in payload[:60] else None
 
 
-def _pages(db: Database, select: str, since: int, *parameters: Any) -> Iterator[list[Any]]:
-    """`select` starts with xid and a sequence number, and takes the pair that it must get past as $1 and $2."""
-    after = (since, -1)
-    while rows := db.rows(f"{select} order by 1, 2 limit {_PAGE}", *after, *parameters):
-        after = rows[-1][:2]
-        yield rows
-
-
 def events(db: Database, config: Config, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, UUID]]]:
     """xid, seq and id of the events that are owed to this pipeline."""
     born = db.value("select born::text from tieout.pipelines where name = $1", config.slot)
     select = """select xid, seq, id from tieout.events
                 where (xid, seq) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)
                   and pg_visible_in_snapshot(xid::text::xid8, $4::text::pg_snapshot) is not true"""
-    return _pages(db, select, since, seen.text, born)
+    after = (since, -1)
+    while rows := db.rows(f"{select} order by 1, 2 limit {_PAGE}", *after, seen.text, born):
+        after = rows[-1][:2]
+        yield rows
 
 
-def changes(db: Database, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, str, str, str]]]:
-    """xid, version, table, Kafka key and id of each change."""
-    select = """select xid, version, table_name, key, id::text from @.changelog
-                where (xid, version) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)"""
-    return _pages(db, select, since, seen.text)
+class Lot(NamedTuple):
+    """Some of one table's changes, as parameters: Python never looks at most of them."""
+
+    table: str
+    xids: str
+    versions: str
+    keys: str  # Kafka's, with chr(30) between them
+    ids: str | None
+
+
+def changes(db: Database, since: int, seen: Snapshot, with_ids: Sequence[str]) -> Iterator[Lot]:
+    select = f"""select max(array[xid, version]), table_name, array_agg(xid)::text, array_agg(version)::text,
+                        string_agg(key, chr(30)), (array_agg(id) filter (where table_name = any ($4::text[])))::text
+                 from (select * from @.changelog
+                       where (xid, version) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8,
+                         $3::text::pg_snapshot)
+                       order by xid, version limit {_PAGE}) as page
+                 group by table_name"""
+    after = [since, -1]
+    while rows := db.rows(select, *after, seen.text, array(with_ids)):
+        after = max(row[0] for row in rows)
+        yield from (Lot(*row[1:]) for row in rows)
 
 
 def row_key(table: str, text: str) -> tuple[Any, ...] | None:
