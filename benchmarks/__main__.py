@@ -40,7 +40,7 @@ def arguments():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--jdbc-sink", type=Path, help="a plugin folder with Debezium's JDBC sink, and no Jackson jars")
-    parser.add_argument("--sink-heap", default="512m", help="the heap of the sink's worker")
+    parser.add_argument("--sink-heap", default="1536m", help="the heap of the sink's worker")
     parser.add_argument("--case", action="append", help="run only this input of `wide`; may be repeated")
     parser.add_argument("--json", type=Path, help="save all figures here, beside those of benchmarks that are not run")
     options = parser.parse_args()

@@ -14,7 +14,7 @@ from tieout.stack import system
 
 PHASES, GROUP = 7, 10
 TABLES = [f"t{10 + number}" for number in range(PHASES * GROUP)]
-READ = "\\set n random(10, 79)\n\\set id random(1, {rows})\nselect * from t:n where id = :id"
+READ = "\\set n random(10, 79)\n\\set id random(1, {rows})\nselect * from t:n where id = :id;\n"
 
 
 class Application(threading.Thread):

@@ -14,7 +14,7 @@ from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
 from tieout.apply.handlers import HandlerRunner, TransactionEnded
 from tieout.apply.shared import SharedWriter
-from tieout.apply.transaction import Mode, Suspicion, Transaction
+from tieout.apply.transaction import Again, Mode, Suspicion, Transaction
 from tieout.config import Config
 from tieout.decode import records
 from tieout.errors import BadMessage, Drift, Halt, StandingHalt
@@ -39,12 +39,13 @@ _BY_KEY = {
     "enable_memoize": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-_PLAN_BY_KEY = "; ".join(f"set local {name} = {value}" for name, value in _BY_KEY.items())
+_PLAN_BY_KEY = "".join(f"set_config('{name}', '{value}', true), " for name, value in _BY_KEY.items())
+_SMALL_BATCH = 300
 _PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
 _SITUATION = """
 select (select json_object_agg(name, array[revision, floor]) from @.tables where name = any ($1::text[])),
        (select json_object_agg(stream, cause) from @.halts), inbox_horizon, exists (select from @.held),
-       set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
+       {}set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
 from @.pipeline
 """
 
@@ -103,11 +104,13 @@ class Applier:
                 progress.advance(tx.db, batch.steps)
             self.write(tx, batch, exclusive=not batch.steps)
 
-        return self.transact("stream", work, trace)
+        return self.transact("stream", work, trace, careful=len(batch.messages) > _SMALL_BATCH)
 
-    def transact(self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED) -> Transaction:
+    def transact(
+        self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED, *, careful: bool = True
+    ) -> Transaction:
         """Run `work` and commit. It runs again if a failure took the whole transaction with it."""
-        suspicion = Suspicion()
+        suspicion = Suspicion(careful)
         while True:
             tx = Transaction(self.db, mode, self._policy.copy(), suspicion, trace)
             commit_began = 0
@@ -115,6 +118,8 @@ class Applier:
                 with self.db.transaction():
                     work(tx)
                     commit_began = time.time_ns()
+            except Again:
+                suspicion.careful = True
             except TransactionEnded:
                 self.db.close()  # its session is in a state that we did not choose
             except psycopg.Error as error:
@@ -136,8 +141,9 @@ class Applier:
         if tables:
             loose = [name for name in tables if name in self.replicas and self.replicas[name].ledger.loose]
             registry.lock(tx.db, tables, {*exclusive, *loose})
-            tx.db.run(_PLAN_BY_KEY)
-        known, halts, tx.inbox_horizon, tx.any_held, _ = tx.db.rows(_SITUATION, list(tables))[0]
+        known, halts, tx.inbox_horizon, tx.any_held, *_ = tx.db.rows(
+            _SITUATION.format(_PLAN_BY_KEY * bool(tables)), list(tables)
+        )[0]
         tx.halts = halts or {}
         tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
         revisions = {name: replica.revision for name, replica in self.replicas.items()}

@@ -1,5 +1,6 @@
 """Writes one table's changes: into the ledger where they are news, and from there into the replica."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ import psycopg
 from tieout.apply import images, logs
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
-from tieout.apply.transaction import Transaction
+from tieout.apply.transaction import Again, Transaction
 from tieout.errors import BadMessage, Drift, TieoutError
 from tieout.messages import Change, table_stream
 from tieout.retry import is_outage, summary
@@ -182,11 +183,13 @@ class TableWriter:
 
     def _try(self, attempt: Attempt, changes: list[Change]) -> Exception | None:
         try:
-            with self.tx.db.savepoint():
+            with self.tx.db.savepoint() if self.tx.suspicion.careful else contextlib.nullcontext():
                 attempt(changes)
         except (psycopg.Error, *UNFIT) as error:
             if is_outage(error):
                 raise
+            if not self.tx.suspicion.careful:
+                raise Again from error
             return error
         return None
 
