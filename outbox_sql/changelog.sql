@@ -186,7 +186,7 @@ from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
     from pg_class part
     left join pg_trigger own on own.tgrelid = part.oid and own.tgname::text = any (
         array[slot || '_insert', slot || '_update', slot || '_delete', slot || '_truncate'])
-    where part.oid in (select t.tgrelid union select relid from pg_partition_tree(t.tgrelid))
+    where part.oid = any (array(select t.tgrelid union select relid from pg_partition_tree(t.tgrelid)))
 ) as family;
 
 -- Puts the triggers on a table, under the name that it has in tieout.toml. `kept` lists the only columns to send.

@@ -31,8 +31,11 @@ select a.attname::text as column, s.seqrelid::regclass::text as name, s.seqincre
        case when has_sequence_privilege(s.seqrelid, 'select, usage') then pg_sequence_last_value(s.seqrelid) end as
          last,
        has_sequence_privilege(s.seqrelid, 'select, usage') as readable
-from (select refobjsubid, objid from pg_depend where refobjid = $1::regclass and classid = 'pg_class'::regclass
-      union select adnum, refobjid from pg_attrdef join pg_depend on objid = pg_attrdef.oid where adrelid = $1::regclass
+from (select refobjsubid, objid from pg_depend where (refclassid, refobjid, classid) = ('pg_class'::regclass,
+  $1::regclass, 'pg_class'::regclass)
+      union select adnum, refobjid from pg_attrdef join pg_depend on (classid, objid) = ('pg_attrdef'::regclass,
+        pg_attrdef.oid)
+      where adrelid = $1::regclass
      ) as uses (attnum, relation)
 join pg_sequence s on s.seqrelid = relation join pg_attribute a on (a.attrelid, a.attnum) = ($1::regclass, uses.attnum)
 """
@@ -124,17 +127,15 @@ class Cutover:
         return [replica for name, replica in registry.read(self.target).items() if name in self.names]
 
     def _catch_up(self) -> None:
-        if self.config.source:
-            watch.check_tables(self.source, self.target, self.names)  # what fires no trigger puts a table in doubt
         known = capture.captured(self.source) if self.config.captures else []
         for replica in self._current():
             if not replica.loaded:
                 raise Refused(f"{replica.name} is not loaded yet. `tieout run` loads it.")
-            triggers = (
-                capture.capture_of(self.source, replica.spec, known) if replica.spec.settings.is_captured else None
-            )
-            if replica.spec.settings.is_captured and not (triggers and triggers.firing):
-                raise Refused(f"The capture of {replica.name} is disabled or gone. Restore it with: tieout setup")
+            if replica.spec.settings.is_captured:
+                triggers = capture.capture_of(self.source, replica.spec, known)
+                if not (triggers and triggers.firing):
+                    raise Refused(f"The capture of {replica.name} is disabled or gone. Restore it with: tieout setup")
+                watch.note_storage(self.target, replica, triggers.storage)  # what fires no trigger puts it in doubt
         try:
             fence.catch_up(self.config, self.source, self.target, self.replicas)
         except fence.NotPassed as error:

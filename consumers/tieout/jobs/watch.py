@@ -1,7 +1,7 @@
 """Notices what happens to the source and sends no message: a restore, a lost slot, a changed table."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -63,17 +63,26 @@ def unseen_changes(source: Database, target: Database) -> Iterator[str]:
             yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
 
 
-def check_tables(source: Database, target: Database, only: Collection[str] | None = None) -> None:
-    """Follow each change of columns that is safe to follow, and halt a table whose replica would go wrong."""
-    known = capture.captured(source)
-    for replica in registry.read(target).values():
+def check_tables(source: Database, target: Database, sound: dict[str, object] | None = None) -> None:
+    """Follow each change of columns that is safe to follow, and halt a table whose replica would go wrong.
+
+    A caller that asks again and again keeps `sound`: how each table stood when it was last found so.
+    """
+    known, sound = capture.captured(source), {} if sound is None else sound
+    # One that is not captured yet, set-up is still at work on.
+    replicas = [
+        r for r in registry.read(target).values() if r.captured and not r.cut_at and r.spec.source.origin == "catalog"
+    ]
+    digests = (
+        catalog.digests(source, [r.spec.source for r in replicas]),
+        catalog.digests(target, [r.spec.target for r in replicas]),
+    )
+    for replica, *now in zip(replicas, *digests, strict=True):
         stream = table_stream(replica.name)
-        if not replica.captured:
-            continue  # set-up is still at work on it
-        if replica.cut_at or replica.spec.source.origin != "catalog" or not (only is None or replica.name in only):
-            continue
         try:
-            table = _replan(source, target, replica, known)
+            unchanged = sound.get(replica.name) == (replica.revision, now)
+            table = replica.spec if unchanged else _replan(source, target, replica, known)
+            sound[replica.name] = (replica.revision, now)
         except (Drift, ConfigError) as drift:
             if not any(halt.stream == stream for halt in state.halts(target)):
                 log.error("Halted %s: %s", stream, drift)

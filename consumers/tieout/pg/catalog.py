@@ -139,6 +139,21 @@ def may(db: Database, shape: Shape, privilege: str) -> bool:
     )
 
 
+def digests(db: Database, shapes: list[Shape]) -> list[str | None]:
+    """For each table, a text that changes with its columns, indexes and constraints."""
+    return db.column(
+        """select md5(concat(c.oid, c.xmin, (select string_agg(xmin::text, ',') from pg_attribute
+           where attrelid = c.oid),
+                             (select string_agg(xmin::text, ',') from pg_index where indrelid = c.oid),
+                             (select string_agg(xmin::text, ',') from pg_trigger where tgrelid = c.oid)))
+           from unnest($1::text[], $2::text[]) with ordinality as wanted (schema, name, place)
+           left join pg_namespace n on nspname = schema::name
+           left join pg_class c on (relname, relnamespace) = (wanted.name::name, n.oid) order by place""",
+        [shape.schema for shape in shapes],
+        [shape.name for shape in shapes],
+    )
+
+
 def leads_index(db: Database, name: str, column: str) -> bool:
     """Whether an index starts with this column. A view gets the benefit of the doubt."""
     relation = require(db, name, views=True)

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 Job = Callable[[Database, Database], None]  # it takes the source and the target
 
 _RETRY_UNVERIFIED_SECONDS = 60
+_SOUND_SECONDS = 300
 _CONFIRM_SECONDS = 150  # two of Connect's default offset flushes
 
 
@@ -47,6 +48,8 @@ class Jobs:
         self.stop = stop
         self.status: Status | None = None  # the latest that this process has seen
         self._told: set[str] = set()
+        self._sound: dict[str, object] = {}
+        self._sound_until = 0.0
         self._threads: list[threading.Thread] = []
 
     @functools.cached_property
@@ -140,7 +143,7 @@ class Jobs:
             fence.wait(self.config, target, fence.request(source), self.stop, expect_consumer=True)
 
         for replica in load.pending(target):
-            watch.check_tables(source, target)
+            watch.check_tables(source, target, self._sound)
             with Applier(self.config) as applier:
                 load.load(applier, source, registry.require(target, replica.name), self.stop, pass_fence)
 
@@ -153,7 +156,9 @@ class Jobs:
                 if self.config.captures:
                     watch.check_source(self.config, source, target)
                 if self.config.source:
-                    watch.check_tables(source, target)
+                    if time.monotonic() > self._sound_until:  # a domain or a role can change too
+                        self._sound, self._sound_until = {}, time.monotonic() + _SOUND_SECONDS
+                    watch.check_tables(source, target, self._sound)
 
     def account(self, source: Database, target: Database) -> None:
         config = self.config

@@ -69,11 +69,10 @@ def input_topics(db: Database, config: Config) -> list[str]:
 
 
 def require(db: Database, name: str) -> Replica:
-    replicas = read(db)
-    if name not in replicas:
-        remedy = nearest(name, replicas) or " Add it to tieout.toml, and run: tieout setup"
-        raise ConfigError(f"The table {name!r} is not set up.{remedy}")
-    return replicas[name]
+    if found := db.value("select to_json(t) from @.tables t where name = $1 and not removed", name):
+        return msgspec.convert(found, Replica)
+    remedy = nearest(name, read(db)) or " Add it to tieout.toml, and run: tieout setup"
+    raise ConfigError(f"The table {name!r} is not set up.{remedy}")
 
 
 def require_applying(db: Database, name: str) -> Replica:
