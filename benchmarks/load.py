@@ -41,7 +41,7 @@ def run(bench):
             p.connect.stop()
             return {OURS: rows / command.seconds, "tieout, MB": command.megabytes}
 
-        def theirs(count=rows):
+        def theirs(p=p, count=rows):
             connector = postgres(p, ["docs"], SNAPSHOT, partitions=measure.PARTITIONS)
             began = time.perf_counter()  # its task is running, and both workers were up before
             with sink.writing(p, connector.topics["docs"], flattened=True) as done:
@@ -56,7 +56,10 @@ def run(bench):
             return {PIPE: rows / timed(subprocess.check_call, ["sh", "-c", script, p.source.dsn, p.target.dsn])}
 
         if sink:
-            theirs(rows // 20)  # to warm both workers' JIT
+            with bench.pipeline() as small:  # to warm both workers' JIT
+                workload.fill(small.source, rows // 20)
+                small.target(f"create table docs ({workload.COLUMNS})")
+                theirs(small, rows // 20)
         found = bench.interleave([checked(load) for load in (ours, pipe, *[theirs] * bool(sink))])
     bench.figure("share of the bare pipe", found[OURS] / found[PIPE])
     bench.target("first load, rows/s", found[OURS], at_least=80_000)
