@@ -225,7 +225,8 @@ def _run(conn: Any, statement: Callable[..., str], row: Row) -> Any:
 def _require_transaction(joined: object, remedy: str) -> None:
     if not joined:
         raise TieoutError(
-            f"This connection would commit the event on its own, apart from the change that it tells of. Use {remedy}"
+            "This connection commits each statement on its own, but the call must share the transaction of your "
+            f"write. Use {remedy}"
         )
 
 

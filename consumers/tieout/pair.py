@@ -61,7 +61,7 @@ def _mirror(name: str, table: Settings, schema: str) -> Settings:
 
 def reworded(text: str) -> str:
     """What the pipeline of the way back says, for someone who knows only the one in tieout.toml."""
-    text = re.sub(r"\btieout (?=dlq|connector|sql|explain|repartition)", "tieout --back ", text)
+    text = re.sub(r"\btieout (?=dlq|connector|sql|explain|repartition|reconcile [^-])", "tieout --back ", text)
     sides = r"(?<=[Tt]he )(source|target)\b|\b(source|target)(?=\.dsn)"
     return "On the way back: " + re.sub(sides, lambda side: "target" if side[0] == "source" else "source", text)
 

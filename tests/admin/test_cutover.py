@@ -66,5 +66,7 @@ def test_a_group_is_cut_over_only_when_quiet_whole_and_clean_and_can_be_taken_ba
     assert p.target("select id, n from sales_a order by id") == [(1, 1), (2, 2), (41, 3), (42, 7)]
     assert "after the table was cut over" in p.problems()
 
+    assert "only one of them" in p.cli("cutover", "sales_a", "--undo", "--check", "--yes", status=2)
+    assert "not cut over" in p.cli("cutover", "stock", "--undo", "--yes")
     p.cli("cutover", "sales_a", "--undo", "--yes")
     eventually(lambda: p.target.one("select n from sales_a where id = 2"), 5)

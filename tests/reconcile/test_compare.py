@@ -199,7 +199,7 @@ def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
     p.target("delete from t where id = 40")
     eventually(lambda: p.agrees("t"))
     p.target("insert into t values (100, current_date)")
-    eventually(lambda: "never written by tieout" in p.problems())
+    eventually(lambda: "that it never wrote" in p.problems())
     assert p.target.one("select count(*) from t") == 61
     gaps = p.target(f"select at - lag(at) over (order by run) from {p.state}.verdicts offset 1")
     assert min(gap.total_seconds() for (gap,) in gaps) > 0.5  # the two processes did not both run it

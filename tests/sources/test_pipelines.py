@@ -55,7 +55,7 @@ def test_mariadb_is_loaded_followed_repaired_and_cut_over(p, maria):
     assert [report[name]["verdict"] for name in ("docs", "every_type", "quick")] == ["repaired", "agreed", "agreed"]
     assert notes(p) == {1: "edited", 3: "quiet", 4: "new", 5: "slow clock"}
 
-    assert "The target is the master now" in p.cli("cutover", "docs", "--yes", "--quiet", "100ms")
+    assert "The target is the master now" in p.cli("cutover", "docs", "--yes", "--quiet-for", "100ms")
     maria("update docs set note = 'too late'; insert into quick (id) values (3)")
     eventually(lambda: p.target.one("select count(*) from quick"), 3)
     assert "too late" not in notes(p).values()

@@ -123,6 +123,9 @@ def test_the_owner_wins_in_either_order_and_a_person_restores_or_accepts(p):
 
     ids = {one["key"][0]: one["id"] for one in p.json("conflicts", "list", status=1)}
     assert p.source.one("select session_user") in p.cli("conflicts", "show", ids["2"])
+    assert "Leave out --back" in p.cli("--back", "conflicts", "list", status=2)
+    assert "No two-way table is called" in p.cli("conflicts", "resolve", "--table", "nothing", "--dismiss", status=2)
+    assert "tieout --back dlq list" in p.cli("dlq", "list")
     p.cli("conflicts", "resolve", ids["2"], "--accept")
     assert "resolved already" in p.cli("conflicts", "resolve", ids["2"], "--restore", status=2)
     p.cli("conflicts", "resolve", "--all", "--restore")

@@ -18,7 +18,7 @@ from tieout import pair
 from tieout.apply import pushes
 from tieout.apply.images import Prepared
 from tieout.config import Config
-from tieout.errors import ConfigError, TieoutError
+from tieout.errors import ConfigError, TieoutError, nearest
 from tieout.messages import NO_IMAGE, Change
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, target_of
@@ -50,6 +50,8 @@ class Conflict(Struct):
 
 
 def _logs(config: Config) -> Iterator[tuple[Config, Database]]:
+    if config.is_back:
+        raise ConfigError("The conflicts of both directions are in one list. Leave out --back.")
     if len(directions := pair.both(config)) == 1:
         raise ConfigError("No table has `owners`, so there can be no conflict.")
     for direction in directions:
@@ -71,6 +73,9 @@ def _select(direction: Config, db: Database, condition: str, *parameters: Any) -
 def lines(config: Config, table: str | None = None, *, resolved: bool = False, limit: int = 50) -> list[Conflict]:
     """The open ones, or the resolved, latest first. `table` may be either side's name for it."""
     names = [n for name, t in config.tables.items() if table in (name, t.target) for n in (name, t.target or name)]
+    if table is not None and not names:
+        known = [n for name, t in config.tables.items() if t.owners for n in (name, t.target or name)]
+        raise ConfigError(f"No two-way table is called {table!r}.{nearest(table, known)}")
     wanted = (
         f"resolution is {'not ' * resolved}null and ($1 or table_name = any ($2::text[])) order by c.id desc limit $3"
     )

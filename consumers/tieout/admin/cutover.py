@@ -181,7 +181,7 @@ class Cutover:
                 if not (verdict := reconciler.reconcile(replica.name, run, Request(full=True))).is_good:
                     remedy = f" Mend it with: tieout reconcile {replica.name} --repair --full" * bool(verdict.diverged)
                     raise Refused(f"{replica.name} is {verdict.verdict}. {verdict.summary}{remedy}")
-        self.report(f"compare {counted(len(replicas), 'table')}, which agree")
+        self.report(f"compare {counted(len(replicas), 'table')}: no difference")
 
     def _advance_sequences(self, *, dry_run: bool = False) -> None:
         """Past the highest value in the table, and past the source's own sequence, which may have handed out more."""

@@ -46,7 +46,7 @@ def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False)
         else:
             _realign(config, cluster, target, report, restored=False)
         for name in registry.read(target):
-            registry.doubt(target, name, "the stream had a gap")
+            registry.doubt(target, name, "the pipeline was healed")
         state.lift(target, state.PIPELINE)
 
 

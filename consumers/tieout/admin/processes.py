@@ -34,7 +34,7 @@ class Line(Struct):
 
 class Detail(Line):
     deadline: datetime | None
-    steps: dict[str, str]  # what became of each: done, undone, given up, waiting, undoing, in doubt, or nothing
+    steps: dict[str, str]  # done, not done, undone, given up, waiting, undoing, in doubt, or nothing
     input: str
     results: dict[str, str]
     history: list[tuple[datetime, str]]
@@ -92,6 +92,8 @@ def process(db: Database, name: str) -> Detail:
     fates = dict.fromkeys(one.results, "done") | dict.fromkeys(one.undone, "undone")
     fates |= dict.fromkeys(one.given_up, "given up") | ({one.doubt.step: "in doubt"} if one.doubt else {})
     fates |= {one.awaited.step: "undoing" if one.awaited.undo else "waiting"} if one.awaited else {}
+    if one.failure and (failed := next((step for step in one.plan if step not in one.results), None)):
+        fates.setdefault(failed, "not done")
     row |= {
         "steps": {step: fates.get(step, "") for step in one.plan},
         "input": bytes(one.input).decode(),

@@ -103,7 +103,7 @@ def _sync_one(
         plan = msgspec.structs.replace(plan, shaped_at=now)
     if current is None or plan != current.spec:
         registry.save(target, plan, old, born)
-        done.append(f"{'update' if current else 'start'} replicating {name} into {plan.target}")
+        done.append(f"{'update the replication of' if current else 'start replicating'} {name} into {plan.target}")
     if config.kafka:
         if new_epoch:
             if target.value("select exists (select from @.held where stream = $1)", table_stream(name)):

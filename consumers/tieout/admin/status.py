@@ -101,7 +101,7 @@ def judge_target(now: Status) -> None:
         if not table.loaded:
             now.add(
                 f"quiet load {name}",
-                f"{name} is not loaded yet ({table.loaded_rows:,} rows so far). `tieout run` loads it.",
+                f"{name} is not loaded yet ({counted(table.loaded_rows, 'row')} so far). `tieout run` loads it.",
             )
         elif table.doubt and table.verdict != "diverged":
             now.add(

@@ -88,6 +88,8 @@ def _wait_everywhere(path: Path, database_id: str, xid: int, deadline: float) ->
 def wait_for(token: str, timeout: float, path: str | os.PathLike[str]) -> None:
     if not (parts := re.fullmatch(r"(\d{1,18})-([0-9a-f]{12})", str(token))):
         raise TieoutError("That is not a token. Take one with tieout.token(conn), in the transaction that writes.")
+    if isinstance(timeout, str):
+        raise TieoutError("The timeout is a number of seconds, such as timeout=5.")
     deadline, trouble = time.monotonic() + timeout, ""
     while True:
         try:

@@ -42,9 +42,7 @@ def doctor(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
 
 @commands.command()
 def reconcile(
-    tables: Annotated[
-        list[str] | None, typer.Argument(metavar="[TABLE]...", help="By default all, and the outbox.")
-    ] = None,
+    tables: Annotated[list[str] | None, typer.Argument(metavar="TABLE", help="By default all, and the outbox.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Also mend what differs.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Ignore the lookback.")] = False,
     allow_mass_delete: Annotated[
@@ -96,7 +94,7 @@ def reconcile(
 @commands.command()
 def explain(
     table: str,
-    key: Annotated[list[str], typer.Argument(metavar="KEY...", help="A value for each column of the key.")],
+    key: Annotated[list[str], typer.Argument(metavar="KEY", help="A value for each column of the key.")],
     config: ConfigFile = DEFAULT_CONFIG,
     json: Json = False,
 ) -> None:

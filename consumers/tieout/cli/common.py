@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tieout.config import Config
 
 DEFAULT_CONFIG = Path("tieout.toml")
-ConfigFile = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The pipeline's configuration.")]
+ConfigFile = Annotated[
+    Path, typer.Option("--config", "-c", metavar="FILE", envvar="TIEOUT_CONFIG", help="The pipeline's configuration.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

@@ -19,7 +19,7 @@ commands = typer.Typer()
 dlq = typer.Typer(help="List, read, edit, replay and discard dead letters.", no_args_is_help=True)
 commands.add_typer(dlq, name="dlq")
 
-Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=1, max=2**62)]
+Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", min=1, max=2**62)]
 All = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 Stream = Annotated[
     str | None, typer.Option("--stream", "--table", "--aggregate", metavar="NAME", help="Only this table or aggregate.")
@@ -53,6 +53,7 @@ def list_(
     json: Json = False,
 ) -> None:
     """List held messages, grouped by cause."""
+    from tieout import pair
     from tieout.admin import dlq
     from tieout.pg.db import target_of
 
@@ -62,7 +63,7 @@ def list_(
     if json:
         print_json({"owner": loaded.owner, "causes": groups, "messages": lines})
     elif not groups:
-        say("No message is held.")
+        say("No held message matches." if selection else "No message is held.")
     else:
         print_table(
             ["count", "state", "stream", "oldest", "cause"],
@@ -78,6 +79,8 @@ def list_(
             f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, "
             "or tieout dlq replay --all"
         )
+    if not json and pair.back(loaded):
+        say("The way back has a list of its own: tieout --back dlq list")
     finish(not groups)
 
 

@@ -53,7 +53,8 @@ def setup(
     dry_run: DryRun = False,
     skip: Skip = None,
     adopt: Annotated[
-        list[str] | None, typer.Option(metavar="TABLE", help="Add its new columns to its replica.")
+        list[str] | None,
+        typer.Option(metavar="TABLE", help="Add the columns that this table has gained to its replica."),
     ] = None,
 ) -> None:
     """Install triggers, replica tables, topics and the connector."""

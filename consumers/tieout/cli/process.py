@@ -18,7 +18,7 @@ command = typer.Typer(help="See the commands that nobody has answered in time.",
 commands.add_typer(process, name="process")
 commands.add_typer(command, name="commands")
 
-Names = Annotated[list[str] | None, typer.Argument(metavar="[ID or KEY]...")]
+Names = Annotated[list[str] | None, typer.Argument(metavar="ID or KEY")]
 
 
 def _print_lines(lines: "list[Line]") -> None:
@@ -30,7 +30,12 @@ def _print_lines(lines: "list[Line]") -> None:
 
 @process.command("list")
 def list_(
-    state: Annotated[list[str] | None, typer.Option(help="By default, those that have not ended.")] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="running, compensating or stuck (the default is these), completed, compensated or abandoned."
+        ),
+    ] = None,
     key: Annotated[str | None, typer.Option(help="Only this key.")] = None,
     limit: Limit = 50,
     config: ConfigFile = DEFAULT_CONFIG,
@@ -119,7 +124,7 @@ def list_commands(limit: Limit = 50, config: ConfigFile = DEFAULT_CONFIG, json: 
 
 @command.command()
 def dismiss(
-    ids: Annotated[list[UUID] | None, typer.Argument(metavar="[ID]...")] = None,
+    ids: Annotated[list[UUID] | None, typer.Argument(metavar="ID")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every overdue command.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:

@@ -7,6 +7,7 @@ from tieout.admin.explain import Explanation, Image, Logged
 from tieout.admin.reconcile import Report
 from tieout.admin.status import Status
 from tieout.cli.common import print_table, say
+from tieout.errors import counted
 from tieout.messages import key_text, split_log_version
 from tieout.store.verdicts import Verdict
 
@@ -15,11 +16,11 @@ _WIDEST_VALUE = 60
 
 
 def status(now: Status) -> None:
-    count = len(now.problems)
-    say(
-        f"{now.name}: " + (f"{count} problem{'s' if count > 1 else ''}" if count else "all is well"),
-        "red" if count else "green",
-    )
+    if now.problems:
+        say(f"{now.name}: {counted(len(now.problems), 'problem')}", "red")
+    else:
+        idle = ", but no consumer is running. Start one with: tieout run" * (now.consumers == 0)
+        say(f"{now.name}: all is well{idle}", "green")
     for problem in now.problems:
         say(f"  ✗ {problem.text}")
     _details(now)

@@ -29,7 +29,7 @@ commands = typer.Typer()
 conflicts = typer.Typer(help="See and resolve writes by a side that does not own the field.", no_args_is_help=True)
 commands.add_typer(conflicts, name="conflicts")
 
-Table = Annotated[str | None, typer.Option(help="Only this table.")]
+Table = Annotated[str | None, typer.Option(help="Only this table, on both sides. Either side's name will do.")]
 _WIDEST = 40
 
 
@@ -106,7 +106,7 @@ def show(
 
 @conflicts.command()
 def resolve(
-    ids: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=1, max=2**62)] = None,
+    ids: Annotated[list[int] | None, typer.Argument(metavar="ID", min=1, max=2**62)] = None,
     restore: Annotated[bool, typer.Option("--restore", help="Put the owner's value back on the other side.")] = False,
     accept: Annotated[bool, typer.Option("--accept", help="Write the logged value on the owner's side.")] = False,
     dismiss: Annotated[bool, typer.Option("--dismiss", help="Close it, and change nothing.")] = False,
@@ -129,11 +129,11 @@ def resolve(
 
 @commands.command()
 def cutover(
-    tables: Annotated[list[str], typer.Argument(metavar="TABLE...", help="Names, or patterns such as 'sales_*'.")],
+    tables: Annotated[list[str], typer.Argument(metavar="TABLE", help="Names, or patterns such as 'sales_*'.")],
     check: Annotated[
         bool, typer.Option("--check", help="Only compare, while writes go on. It shortens the pause.")
     ] = False,
-    quiet: Annotated[str, typer.Option(metavar="DURATION", help="How long there must be no write.")] = "500ms",
+    quiet_for: Annotated[str, typer.Option(metavar="DURATION", help="How long there must be no write.")] = "500ms",
     trust: Annotated[str, typer.Option(metavar="DURATION", help="How old a verdict may be.")] = "15m",
     undo: Annotated[bool, typer.Option("--undo", help="Apply the source's changes again.")] = False,
     yes: Yes = False,
@@ -145,11 +145,14 @@ def cutover(
 
     loaded = load(config)
     if undo:
+        if check:
+            raise ConfigError("--check compares before a cutover, and --undo reverses one. Give only one of them.")
         confirm("Make the source the master again, losing whatever only the target has?", yes)
-        say(f"Applying {counted(len(cutover.undo(loaded, tables)), 'table')} again.")
+        undone = cutover.undo(loaded, tables)
+        say(f"Applying {counted(len(undone), 'table')} again." if undone else "That is not cut over. Nothing changed.")
         return
     try:
-        spans = {"quiet": duration(quiet), "trust": duration(trust)}
+        spans = {"quiet": duration(quiet_for), "trust": duration(trust)}
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     with contextlib.closing(cutover.Cutover(loaded, tables, did)) as group:

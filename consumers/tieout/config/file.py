@@ -97,10 +97,21 @@ def _convert(section: Any, model: type[Any], where: str) -> Any:
     try:
         return msgspec.convert(values, model, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"In {place}: {str(error).replace('$.', '').replace('Object missing', 'Missing')}.") from None
+        text = str(error).replace("$.", "").replace("Object missing", "Missing")
+        raise ConfigError(f"In {place}: {text}.{_choices(text, fields)}") from None
+
+
+def _choices(error: str, fields: dict[str, Any]) -> str:
+    kind = next((kind for name, kind in fields.items() if error.endswith(f"`{name}`")), None)
+    for option in (kind, *typing.get_args(kind)):
+        if typing.get_origin(option) is typing.Literal:
+            return f" Choose from {', '.join(map(repr, typing.get_args(option)))}."
+    return ""
 
 
 def _suggestion(key: str, fields: dict[str, Any], model: type[Any]) -> str:
+    if model is Settings and key == "owner":
+        return " Did you mean 'owners'? The pipeline's `owner` belongs at the top of the file."
     if model is not Config and key in Config.__struct_fields__:
         return " It belongs at the top of the file, above the first section."
     dotted = ' For a table in a schema, quote its name: [tables."schema.table"].' if model is Settings else ""

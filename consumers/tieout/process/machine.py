@@ -79,7 +79,10 @@ class Machine:
         elif one.doubt and one.doubt.step in one.results:
             self._stick(f"{one.failure}. But it succeeded once the rest was being compensated, and cannot be undone")
         elif one.doubt:
-            self._stick(f"{one.failure}. The rest is compensated, and {one.doubt.step} may yet succeed")
+            self._stick(
+                f"{one.failure}. The rest is compensated, and {one.doubt.step} may yet succeed. "
+                "This ends by itself when its receiver answers"
+            )
         else:
             one.state = "completed" if one.failure is None else "abandoned" if one.given_up else "compensated"
             one.why = one.failure

@@ -175,8 +175,8 @@ class Reconciler:
             verdict.notes.append(refusal)
         if spared:
             verdict.notes.append(
-                f"{spared:,} extra rows were never written by tieout, and stay. "
-                "To delete them: tieout reconcile --repair"
+                f"tieout leaves {counted(spared, 'extra row')} that it never wrote. "
+                "To delete such rows: tieout reconcile --repair"
             )
         if repairer.failure:
             verdict.notes.append(repairer.failure)

@@ -10,7 +10,7 @@ from tieout.apply.applier import Applier
 from tieout.apply.changes import TableWriter
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
-from tieout.errors import ConfigError, TieoutError
+from tieout.errors import ConfigError, TieoutError, counted
 from tieout.messages import NO_IMAGE, Change
 from tieout.pg.arrays import array
 from tieout.reconcile.repair import digest_of, entry_of
@@ -56,7 +56,7 @@ def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
             restored, after = restored + len(done), done[-1]
         if restored:
             with applier.db.transaction():
-                summary = f"The repair of {restored:,} rows by run {run} was undone."
+                summary = f"The repair of {counted(restored, 'row')} by run {run} was undone."
                 verdicts.save(
                     applier.db, Verdict(verdicts.next_run(applier.db), name, datetime.now(UTC), "diverged", summary)
                 )
