@@ -31,7 +31,7 @@ SETTLING = 1  # seconds of writes that are left out, after the connector resumes
 def run(bench):
     seconds = max(2, bench.size(10))
     with (
-        debezium.sink(bench, offsets_every_ms=60_000) as sink,
+        debezium.sink(bench, for_latency=True) as sink,
         bench.pipeline() as p,
         bench.pipeline() as peer,
         contextlib.ExitStack() as stack,

@@ -47,6 +47,8 @@ SINK = {
     "consumer.override.heartbeat.interval.ms": "100",  # so that the second task gets its share at once
 }
 
+THROUGHPUT_COLLECTOR = ["-XX:-UseG1GC", "-XX:+UseParallelGC", "-XX:MaxGCPauseMillis=10000", "-XX:NewRatio=1"]
+
 
 def stream(p, settings):
     """A connector on `docs` whose slot is open."""
@@ -72,7 +74,7 @@ def remove(p, connector):
 
 
 @contextlib.contextmanager
-def sink(bench, *, offsets_every_ms=100):
+def sink(bench, *, for_latency=False):
     """A worker that has only the sink, or None if that cannot be had. Its offsets are how we see its progress."""
     try:
         plugin = bench.options.jdbc_sink or jars._fetch(
@@ -85,7 +87,7 @@ def sink(bench, *, offsets_every_ms=100):
         yield None
         return
     with bench.pipeline() as p:
-        worker = Sink(p, plugin, bench.options.sink_heap, offsets_every_ms)
+        worker = Sink(p, plugin, bench.options.sink_heap, for_latency)
         try:
             worker.launch()
             worker.learn_schemas(p)
@@ -96,17 +98,19 @@ def sink(bench, *, offsets_every_ms=100):
 
 
 class Sink(Worker):
-    def __init__(self, p, plugin, heap, offsets_every_ms):
+    def __init__(self, p, plugin, heap, for_latency):
         super().__init__(p.folder, free_port(), p.stack.brokers, "sink")
-        self._plugin, self.heap = plugin.resolve(), heap
-        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": offsets_every_ms}
+        self._plugin, self.heap, self._for_latency = plugin.resolve(), heap, for_latency
+        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": 60_000 if for_latency else 100}
         self.settings |= {f"{store}.storage.topic": f"{p.name}.{store}" for store in ("config", "offset", "status")}
 
     def plugins(self):
         return [self._plugin]
 
     def java(self, heap, *arguments):
-        return super().java(heap, f"-Xlog:gc:file={self.folder / 'gc.log'}", *arguments)
+        """Kafka's usual collector keeps pauses short, and on a backlog takes a third of the sink's time for it."""
+        options = [] if self._for_latency else [f"-Xms{heap}", *THROUGHPUT_COLLECTOR]
+        return super().java(heap, *options, f"-Xlog:gc:file={self.folder / 'gc.log'}", *arguments)
 
     def paused(self):
         """Seconds of garbage collection so far, which show whether its heap is too small."""
