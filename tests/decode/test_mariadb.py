@@ -62,7 +62,7 @@ def test_order_survives_binlog_rollover_and_a_change_sent_again_keeps_its_id(p, 
     connector.connect.stop()
     httpx.patch(offsets, json=earlier).raise_for_status()
     connector.connect.start()
-    records = connector.records("docs", 12)
+    records = eventually(lambda: b'"op":"t"' in ((found := connector.records("docs", 12))[-1].value() or b"") and found)
 
     assert b"binlog.999999" in records[1].value() and b"binlog.1000000" in records[2].value()
     changes = list(filter(None, map(decoder().decode, records)))
@@ -76,5 +76,6 @@ def test_order_survives_binlog_rollover_and_a_change_sent_again_keeps_its_id(p, 
     positions = [split_log_version(change.version)[0] for change in first]
     assert positions[0] < positions[1] < positions[2] < positions[3] == positions[4] < positions[5]
     assert len({change.event_id for change in first}) == 6
-    assert [change.event_id for change in again] == [change.event_id for change in first[2:]]
+    assert len(again) in (4, 5)  # the saved offset may be from before the first update
+    assert [change.event_id for change in again] == [change.event_id for change in first[-len(again) :]]
     assert again[0].version < first[3].version

@@ -250,7 +250,9 @@ def test_a_poll_goes_by_the_services_clock_and_resumes_inside_a_tie(odata, opene
         docs.put(id=id, updated_at=docs.rows[0,]["updated_at"] + timedelta(minutes=4, microseconds=999))
     docs.put(id=31, updated_at=None)
     source.cursor = next(source.poll(source.cursor)).cursor
-    assert polled(source)[:11] == list(range(21, 32))  # and then it polls afresh
+    pages = list(source.poll(source.cursor))
+    assert ids([row for page in pages for row in page.rows][:11]) == list(range(21, 32))  # and then it polls afresh
+    source.cursor = pages[-1].cursor
     odata.intercept = lambda _: (200, {"Date": None}, b'{"value": []}')
     with pytest.raises(ConfigError, match="no Date header"):
         polled(source)
