@@ -78,7 +78,8 @@ class Ledger:
         return f"{self.key_rows}, unnest({version}) as version, unnest({event_id}) as event_id"
 
     def _incoming(self) -> str:
-        return f"select {self._stamps()}, string_to_table(${len(self.keys) + 3}::text, chr(30), 'null') as image"
+        images = f"string_to_array(${len(self.keys) + 3}::text, chr(30), 'null')"  # string_to_table spills to disk
+        return f"select {self._stamps()}, unnest({images}) as image"
 
     def insert(self, db: Database, parameters: list[str]) -> None:
         """Faster than `claim`, and fails unless every key is new."""
