@@ -50,6 +50,8 @@ def load(
             applier.write(tx, batch)
             moved = "update @.tables set load_cursor = $2, loaded_rows = loaded_rows + $3 where id = $1"
             tx.db.run(moved, replica.id, list(batch.changes[name][-1].key), len(batch.messages))
+            # A crash loses rows and cursor together, and the commit that ends the load waits for all before it.
+            tx.db.run("set local synchronous_commit = off")
 
         tx = applier.transact("stream", work)
         caution = caution - 1 if caution else 0 if tx.expects_new else _CAUTIOUS_CHUNKS
