@@ -36,6 +36,8 @@ def run(bench):
                 traceback.print_exc()
                 failed.append(name)
     bench.target(f"inputs with a wrong result {failed or ''}", len(failed), at_most=0)
+    peaks = [cost["megabytes"] or 0 for cost in bench.results["costs"].values()]
+    bench.target("the most memory of any command, MB", max(peaks, default=0), at_most=250)
 
 
 class Life:

@@ -5,12 +5,13 @@ failure or rebalance throws away what was read ahead, and reading resumes from t
 """
 
 import contextlib
+import gc
 import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tieout import fence
 from tieout.app import App
@@ -41,6 +42,7 @@ _BACKLOG_RECORDS = 300  # in one reading, from which it pays to read the next ba
 _BATCH_BYTES = 5_000_000
 _ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
+_COLLECT_BYTES = 25_000_000
 _QUIET_SECONDS = 2
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
 
@@ -62,6 +64,7 @@ class Consumer:
         self._writing: Future[None] | None = None
         self._ahead: list[Message] = []
         self._backlog = False
+        self._uncollected = 0  # bytes read
         self._positions: dict[Partition, int] = {}
         self._replicas: object = None
         self._decoders: Decoders = {}
@@ -160,9 +163,7 @@ class Consumer:
         if not (self._ahead or self._backlog):  # read now, and what comes during this write would wait for two more
             self._finish_writing()
         if not self._ahead:
-            size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
-            records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
-            self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
+            self._read()
         batch, handled = self._take()
         self._finish_writing()
         if self._releaser.due():
@@ -175,6 +176,16 @@ class Consumer:
         if batch.steps and self._reader.placed and not self.stop.is_set():
             self._positions |= batch.ends()
             self._writing = self._writer.submit(self._write, batch, handled)
+
+    def _read(self) -> None:
+        # A failure's traceback keeps its whole batch in a cycle, and the collector counts objects, not their bytes.
+        if self._uncollected > _COLLECT_BYTES:
+            self._uncollected = 0
+            gc.collect()
+        size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
+        records: list[Any] = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
+        self._uncollected += sum(map(len, records))
+        self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
 
     def _empty_steps(self) -> list[Step]:
         """Past offsets that hold no record. Without markers, nothing else would take a foreign topic to its end."""

@@ -1,5 +1,6 @@
 """Applies held messages once nothing stands in their way."""
 
+import gc
 import math
 import time
 
@@ -65,6 +66,9 @@ class Releaser:
                 held.finish_release(tx.db, records)
                 last = records[-1].held_id
 
-        self._applier.transact("release", work).trace.end()
+        tx = self._applier.transact("release", work)
+        tx.trace.end()
+        if tx.holds:  # the tracebacks of earlier failures keep their batches in cycles
+            gc.collect()
         self._after = last or 0
         return last is not None

@@ -41,8 +41,11 @@ class Ledger:
 
     def create(self, db: Database) -> None:
         keys = ", ".join(f"{key} {type}" for key, type in zip(self.keys, self.key_types, strict=True))
+        # PostgreSQL's own compression is most of what a large row costs to write.
+        has_lz4 = db.value("select 'lz4' = any (enumvals) from pg_settings where name = 'default_toast_compression'")
         db.run(
-            f"""create table {self.name} ({keys}, version {self.version_type} not null, event_id uuid, image text,
+            f"""create table {self.name} ({keys}, version {self.version_type} not null, event_id uuid,
+                                          image text {"compression lz4" if has_lz4 else ""},
                                           primary key ({", ".join(self.keys)})) with (fillfactor = 85)"""
         )
 
