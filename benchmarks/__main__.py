@@ -26,6 +26,7 @@ USUAL = {
     "console": "console:pages",
     "source": "source:costs",
     "migration": "migration:run",
+    "two-way": "two_way:run",
     "polling": "polling:run",
     "mariadb": "mariadb:reading",
     "files": "files:snapshot",

@@ -1,4 +1,6 @@
-"""A nightly export of a million rows, of which 1% have changed."""
+"""A nightly export of a million rows, of which 1% have changed; and a workbook."""
+
+import openpyxl
 
 from benchmarks import workload
 from benchmarks.measure import Command
@@ -28,7 +30,7 @@ def snapshot(bench):
         export()
         p.configure(TABLE, source=False).setup()
         first = Command(p, "run", "--until-idle").wait()
-        print(f"  the first file took {first.seconds:.0f} s and {first.megabytes:.0f} MB", flush=True)
+        bench.cost("the first file", first.seconds, first.megabytes)
 
         def night():
             p.source("update docs set amount = amount + 1 where id % 100 = 0")
@@ -40,3 +42,20 @@ def snapshot(bench):
         found = bench.interleave([night])
     bench.target("a snapshot with 1% changed, s", found["from the file to the replica, s"], at_most=30)
     bench.target("its memory, MB", found["memory, MB"], at_most=250)
+    workbook(bench, rows // 20)
+
+
+def workbook(bench, rows):
+    with bench.pipeline() as p:
+        p.source(f"create table docs ({workload.COLUMNS}); {workload.insert('docs', 1, rows)}")
+        p.target(f"create table docs ({workload.COLUMNS})")
+        book = openpyxl.Workbook(write_only=True)
+        sheet = book.create_sheet()
+        for row in [workload.NAMES, *p.source(f"select {', '.join(workload.NAMES)}::text from docs")]:
+            sheet.append(row)
+        book.save(p.folder / "docs-1.xlsx")
+        (p.folder / "docs-1.done").touch()
+        p.configure(TABLE.replace(".csv", ".xlsx"), source=False).setup()
+        done = Command(p, "run", "--until-idle").wait()
+        workload.check(p)
+        bench.cost(f"a first xlsx file of {rows:,} rows", done.seconds, done.megabytes)

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 from benchmarks import peers
+from benchmarks.measure import Command
 from tests.support.pipeline import eventually
 
 STEPS = "create table steps (id int, step text)"
@@ -87,6 +88,9 @@ def tieout(bench):
             return count / seconds
 
         yield rate
+        for arguments in (("process", "list", "--state", "completed"), ("process", "show", "7"), ("commands", "list")):
+            done = Command(mediator, *arguments).wait()
+            bench.cost(f"{' '.join(arguments)}, after {orders:,} processes", done.seconds, done.megabytes)
 
 
 def run(bench):

@@ -1,7 +1,9 @@
 """The time and memory of every command and API, through a pipeline's whole life, on each input. Single runs."""
 
 import json
+import os
 import traceback
+from unittest import mock
 
 import tieout
 from benchmarks import measure
@@ -57,7 +59,8 @@ class Life:
         self.command("run", "--until-idle", label=f"run: {label}", **options)
 
     def run(self):
-        for stage in (self.install, self.changes, self.reconcile, self.handlers, self.dead_letters, self.maintain):
+        stages = self.install, self.changes, self.reconcile, self.handlers, self.dead_letters
+        for stage in (*stages, self.migrate, self.maintain):
             stage()
 
     def install(self):
@@ -134,6 +137,23 @@ class Life:
         self.command("dlq", "replay", "--all")
         self.handled()
         self.command("dlq", "trail")
+
+    def migrate(self):
+        p = self.p
+        consumer = p.start()
+        p.sync()
+        with p.source.connect() as conn:
+            conn.execute("update docs0 set amount = 7 where ctid = any (array(select ctid from docs0 limit 100))")
+            token = tieout.token(conn)
+        with mock.patch.dict(os.environ, p.env):
+            seconds = timed(lambda: tieout.wait_for(token, 60, config=p.folder / "tieout.toml"))
+        self.bench.cost(f"{self.name}: tieout.wait_for, the first call", seconds)
+        assert p.target.one("select count(*) from docs0 where amount = 7") == min(self.rows, 100)
+        self.command("cutover", "docs*", "--check", label="cutover --check")
+        self.command("cutover", "docs*", label="cutover")
+        consumer.terminate()
+        consumer.wait()
+        self.command("cutover", "docs*", "--undo", "--yes", label="cutover --undo")
 
     def maintain(self):
         self.command("heal")
