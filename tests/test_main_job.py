@@ -9,6 +9,8 @@ from confluent_kafka import Consumer, TopicPartition
 
 from tests.support import every_type
 from tests.support.pipeline import STREAM, eventually
+from tieout.jobs.relay import Relay
+from tieout.pg.db import source_of
 
 COUNTER = """
 @app.on("account", "Paid")
@@ -387,6 +389,9 @@ Reader.place = overshooting
     p.target(PAID)
     p.configure("[topics]\npartitions = 1", handlers=COUNTER + overshoot.replace("BY", str(by))).setup()
     payments(p, 0, 50)
+    if p.relay:
+        with source_of(p.config) as source:
+            Relay(p.config, threading.Event()).run(source)
     eventually(lambda: p.cluster.ends(p.cluster.topics([f"{p.name}.events"]).values())[f"{p.name}.events", 0] > 50)
     assert said in p.drain()
     assert_once_and_in_order(p, 50)

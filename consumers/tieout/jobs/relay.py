@@ -24,6 +24,9 @@ _LOT = 50_000  # records that are confirmed together
 _REST = 0.01
 _HEARTBEAT_SECONDS = 5
 _STINT_SECONDS = 1  # between savings of the cursor, when whoever must stop the relay gets its lock
+# A frozen relay must lose its lock, but not one that waits 30 s for Kafka. What it sends on waking is only sent twice.
+_SESSION = """set statement_timeout = 0; set idle_session_timeout = '45s';
+              set idle_in_transaction_session_timeout = '45s'; set tcp_user_timeout = '45s'"""
 
 _NEW = """(xid >= pg_snapshot_xmax($1::text::pg_snapshot)::text::bigint
            or xid = any (array(select pg_snapshot_xip($1::text::pg_snapshot)::text::bigint)))
@@ -46,11 +49,11 @@ class Relay:
         self._unfinished: tuple[str, str, int] | None = None  # a round's two snapshots, and how much Kafka has of it
 
     def run(self, source: Database) -> None:
+        source.run(_SESSION)
         with source.locked(LOCK, wait=False) as ours:
             if not ours:
                 self._stop.wait(_STINT_SECONDS / 4)
                 return
-            source.run("set statement_timeout = 0")
             cursor, published = source.value(_CURSOR, self._config.slot), 0
             if cursor is None:
                 raise ConfigError("This pipeline is not set up in the source. Run: tieout setup")

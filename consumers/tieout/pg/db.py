@@ -37,6 +37,10 @@ _PINNED = {
     "row_security": "off",  # raises where a policy would hide rows
     "default_transaction_isolation": "read committed",
     "jit": "off",
+    # Or the server would keep the locks of a host that has vanished for two hours.
+    "tcp_keepalives_idle": "15",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
 }
 _LONGEST_CACHED = 8000  # a longer statement has its values in it, and will not come again
 _CONNECTION_DEFAULTS = {
