@@ -247,7 +247,7 @@ def test_consumers_come_and_go_and_counters_never_go_back(p):
                 $$ begin insert into went_back select new.id where new.n < old.n; return new; end $$;
             create trigger watch before update on counter for each row execute function watch()"""
     )
-    # Field case 23 is about the cooperative protocol. The relay's run has our default.
+    # The cooperative protocol moves partitions while the rest are being read. The relay's run has our default.
     stream = STREAM.replace(
         "[connect]", "[connect]" if p.relay else '"partition.assignment.strategy" = "cooperative-sticky"\n[connect]'
     )

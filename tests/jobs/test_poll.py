@@ -44,7 +44,6 @@ def poll_once(p, stop=None):
 
 @pytest.mark.parametrize("cursor", ["updated_at", "id"])
 def test_a_late_commit_is_not_lost_even_with_no_overlap_and_no_right_to_see_its_start(p, cursor):
-    """Field case 17."""
     role = f"reader_{secrets.token_hex(4)}"
     p.source(f"{MEMO}; create role {role} login password 'secret'; grant select on memo to {role}")
     p.env["TIEOUT_SOURCE_DSN"] = f"postgresql://{role}:secret@{p.source.dsn.partition('@')[2]}"
@@ -70,7 +69,6 @@ def test_a_row_without_a_stamp_is_polled(p):
 
 
 def test_a_restart_among_rows_of_one_timestamp_skips_none_and_repeats_none(p, monkeypatch):
-    """Field case 18."""
     p.source(MEMO)
     polled(p, BY_TIME)
     poll_once(p)
@@ -87,7 +85,6 @@ def test_a_restart_among_rows_of_one_timestamp_skips_none_and_repeats_none(p, mo
 
 
 def test_a_zoneless_cursor_needs_its_zone_and_a_clock_two_minutes_behind_loses_nothing(p):
-    """Field case 19."""
     p.source("create table memo (id int primary key, updated_at timestamp)")
     with pytest.raises(ConfigError, match="has no time zone"):
         polled(p, BY_TIME)
@@ -99,7 +96,6 @@ def test_a_zoneless_cursor_needs_its_zone_and_a_clock_two_minutes_behind_loses_n
 
 
 def test_the_cursor_stays_until_kafka_has_taken_the_rows(p):
-    """Field case 24."""
     p.source(MEMO)
     polled(p, BY_TIME + 'overlap = "0s"')
     poll_once(p)

@@ -99,7 +99,6 @@ def test_a_field_needs_exactly_one_owner(p, owners, complaint):
 
 
 def test_the_owner_wins_in_either_order_and_a_person_restores_or_accepts(p):
-    """Field case 29."""
     books(p, INVOICES + "reconcile = { tolerance = 0.01 }", rows=5).setup().drain()
     p.source("update invoices set vat = 11 where id = 1")
     p.target("update bills set tax = 91 where id = 1; update bills set tax = 92 where id = 2")
@@ -136,7 +135,6 @@ def test_the_owner_wins_in_either_order_and_a_person_restores_or_accepts(p):
 
 @pytest.mark.parametrize("owner", ["source", "target"])
 def test_the_owner_of_the_rows_decides_whether_one_exists(p, owner):
-    """Field case 30."""
     for db in (p.source, p.target):
         db("create table badge (id int primary key); insert into badge values (4), (5)")
     p.configure(f'[tables.badge]\nowners = {{ rows = "{owner}" }}', relay=True).setup().drain()
