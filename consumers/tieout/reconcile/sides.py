@@ -74,8 +74,11 @@ class Side:
 
     @property
     def fingerprint(self) -> str:
-        """A record's hash is linear in its fields, so a sum of them would miss rows that swap values. Hash it again."""
-        return f"hashtextextended({self.hash_of(list(self.values))}::text, {self.seed})"
+        """A record's hash is linear in its fields, so a sum of them would miss rows that swap values. Hash it again.
+
+        It goes in as the seed, of which all 64 bits are mixed; as the value, it would be folded to 32.
+        """
+        return f"hashint4extended(0, {self.hash_of(list(self.values))})"
 
     def pages(self) -> Iterator[str]:
         """Conditions that cut the rows into ranges of this side's own key order, so that no statement runs for long."""
