@@ -41,6 +41,7 @@ _BY_KEY = {
 }
 _PLAN_BY_KEY = "".join(f"set_config('{name}', '{value}', true), " for name, value in _BY_KEY.items())
 _SMALL_BATCH = 300
+_WARY_BATCHES = 20
 _PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
 _SITUATION = """
 select (select json_object_agg(name, array[revision, floor]) from @.tables where name = any ($1::text[])),
@@ -68,6 +69,7 @@ class Applier:
         self._decoders = records.decoders(config, ())
         self.halted_here: set[str] = set()  # streams that this process's own code has halted
         self._policy = Policy(config)
+        self._wary = 0  # batches still to write under savepoints, because one has failed
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +106,10 @@ class Applier:
                 progress.advance(tx.db, batch.steps)
             self.write(tx, batch, exclusive=not batch.steps)
 
-        return self.transact("stream", work, trace, careful=len(batch.messages) > _SMALL_BATCH)
+        careful = self._wary > 0 and len(batch.messages) > _SMALL_BATCH
+        tx = self.transact("stream", work, trace, careful=careful)
+        self._wary = _WARY_BATCHES if tx.holds or tx.suspicion.careful != careful else self._wary - 1
+        return tx
 
     def transact(
         self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED, *, careful: bool = True

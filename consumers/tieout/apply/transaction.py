@@ -25,7 +25,7 @@ Mode = Literal["stream", "heal", "release", "repair"]
 class Suspicion(Struct):
     """What earlier attempts at this transaction taught, by failing in ways that a savepoint cannot contain."""
 
-    careful: bool = True  # false for a small batch, which costs less to start again than its savepoints do
+    careful: bool = True  # false where starting again after a rare failure costs less than savepoints do
     deferred: bool = False  # COMMIT failed, so check deferred constraints as we go
     singly: bool = False  # a batch handler ended the transaction, so give it one event at a time
     guilty: dict[UUID | None, BaseException] = field(default_factory=dict)

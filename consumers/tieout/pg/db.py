@@ -43,6 +43,7 @@ _PINNED = {
     "tcp_keepalives_count": "3",
 }
 _LONGEST_CACHED = 8000  # a longer statement has its values in it, and will not come again
+_MOST_PREPARED = 700  # three for each table that is being written: past psycopg's 100, each batch is planned anew
 _CONNECTION_DEFAULTS = {
     "connect_timeout": "10",
     "keepalives_idle": "15",
@@ -148,7 +149,7 @@ class Database:
         parts = {"application_name": self.schema, **_CONNECTION_DEFAULTS, **self._parts, "client_encoding": "utf8"}
         try:
             conn = Connection.connect(autocommit=True, **parts)
-            conn.database, conn.deferred = weakref.proxy(self), []
+            conn.database, conn.deferred, conn.prepared_max = weakref.proxy(self), [], _MOST_PREPARED
         except psycopg.OperationalError as error:
             reason = summary(error).removeprefix("connection failed: ")
             raise Outage(
