@@ -24,8 +24,9 @@ def port_is_open(port: int) -> bool:
 
 
 def _is_alive(process: psutil.Process) -> bool:
+    """A process is a zombie once its first thread has ended, and keeps its ports until its last has."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
 
 
