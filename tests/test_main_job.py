@@ -296,7 +296,8 @@ def start_and_catch_in_a_batch(p):
     p.target(f"{PAID}; select pg_advisory_lock(7)")
     consumer = p.configure(handlers=SLOW).setup().start(env={"SLOW": "1"})
     payments(p, 0, 1)
-    eventually(lambda: p.target("select from pg_locks where objid = 7 and not granted"))
+    here = "database = (select oid from pg_database where datname = current_database())"
+    eventually(lambda: p.target(f"select from pg_locks where objid = 7 and not granted and {here}"))
     return consumer
 
 
@@ -317,7 +318,7 @@ def test_a_frozen_former_owner_is_shut_out(p):
     p.sync()
     frozen.send_signal(signal.SIGCONT)
     payments(p, 1, 50)
-    eventually(lambda: len(p.cluster.members()) == 2)
+    eventually(lambda: (frozen.poll(), len(p.cluster.members())), (None, 2))
     p.sync()
     assert_once_and_in_order(p, 50)
     assert frozen.poll() is None
