@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tieout import fence
 from tieout.app import App
@@ -64,7 +64,7 @@ class Consumer:
         self._writing: Future[None] | None = None
         self._ahead: list[Message] = []
         self._backlog = False
-        self._uncollected = 0  # bytes read
+        self._collected_at = 0  # bytes read
         self._positions: dict[Partition, int] = {}
         self._replicas: object = None
         self._decoders: Decoders = {}
@@ -179,12 +179,11 @@ class Consumer:
 
     def _read(self) -> None:
         # A failure's traceback keeps its whole batch in a cycle, and the collector counts objects, not their bytes.
-        if self._uncollected > _COLLECT_BYTES:
-            self._uncollected = 0
+        if self._reader.bytes_read - self._collected_at > _COLLECT_BYTES:
+            self._collected_at = self._reader.bytes_read
             gc.collect()
         size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
-        records: list[Any] = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
-        self._uncollected += sum(map(len, records))
+        records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
         self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
 
     def _empty_steps(self) -> list[Step]:
