@@ -1,7 +1,6 @@
 """70 tables move in seven phases, under 300 writes/s and 3,000 reads/s. And what `tieout.wait_for` adds."""
 
 import contextlib
-import os
 import random
 import statistics
 import subprocess
@@ -91,9 +90,8 @@ def run(bench):
 
 def _waiting(p):
     """From a commit until the write is read: by asking the target every millisecond, and by `wait_for`."""
-    os.environ.update(p.env)
     times = {"the pipeline": [], "wait_for": []}
-    with p.source.connect() as conn:
+    with p.exported(), p.source.connect() as conn:
         for number in range(200):
             conn.execute("update t10 set memo = %s where id = 1", [memo := str(random.random())])
             token = tieout.token(conn)

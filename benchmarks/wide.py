@@ -1,9 +1,7 @@
 """The time and memory of every command and API, through a pipeline's whole life, on each input. Single runs."""
 
 import json
-import os
 import traceback
-from unittest import mock
 
 import tieout
 from benchmarks import measure
@@ -145,7 +143,7 @@ class Life:
         with p.source.connect() as conn:
             conn.execute("update docs0 set amount = 7 where ctid = any (array(select ctid from docs0 limit 100))")
             token = tieout.token(conn)
-        with mock.patch.dict(os.environ, p.env):
+        with p.exported():
             seconds = timed(lambda: tieout.wait_for(token, 60, config=p.folder / "tieout.toml"))
         self.bench.cost(f"{self.name}: tieout.wait_for, the first call", seconds)
         assert p.target.one("select count(*) from docs0 where amount = 7") == min(self.rows, 100)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from unittest import mock
 
 import psycopg
 
@@ -118,15 +119,14 @@ class Pipeline:
         (self.folder / "tieout.toml").write_text("\n".join(parts))
         return self
 
+    def exported(self):
+        """Gives this process the pipeline's variables, for the block."""
+        return mock.patch.dict(os.environ, self.env)
+
     @property
     def config(self):
-        before = dict(os.environ)
-        os.environ.update(self.env)
-        try:
+        with self.exported():
             return configuration.load(self.folder / "tieout.toml")
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
 
     def setup(self, skip=(), adopt=()):
         """What `tieout setup` does, without the cost of a process."""
