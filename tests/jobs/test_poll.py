@@ -159,6 +159,7 @@ def test_what_polling_cannot_see_is_repaired_in_a_table_and_in_a_view_and_a_chan
     (verdict,) = p.json("reconcile", "memo", "--repair")["tables"]
     assert (verdict["verdict"], verdict["changed"], verdict["extra"]) == ("repaired", 1, 1)
     p.assert_agrees("memo")
+    assert "Polling missed 1 row of memo" in " ".join(p.cli("doctor", status=None).split())
     eventually(lambda: "doc has had no news" in p.problems())
 
 

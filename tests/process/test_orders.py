@@ -78,6 +78,17 @@ def test_each_order_ends_whole_or_compensated_when_both_services_are_killed_at_e
     assert (shop.json("process", "list"), shop.source(f"select from {shop.state}.held")) == ([], [])
 
 
+def test_every_command_and_reply_of_a_process_is_in_the_trace_that_started_it(services):
+    shop, warehouse = services()
+    trace = "4bf92f3577b34da6a3ce929d0e0e4736"
+    shop.source(f"set tieout.traceparent = '00-{trace}-00f067aa0ba902b7-01'; select place_order(3, 'bolt', 1, 10)")
+    for p in (shop, warehouse):
+        p.start()
+    eventually(lambda: shop.source.one("select status from orders"), "compensated")
+    sent = "select split_part(traceparent, '-', 2) from tieout.outbox"
+    assert shop.source(sent) + warehouse.source(sent) == [(trace,)] * 11  # the event, and five commands with replies
+
+
 def test_a_silent_receiver_is_compensated_for_and_so_is_its_late_success_and_plain_commands_are_answered(services):
     replies = """
 @app.on_reply("stock")
