@@ -314,4 +314,4 @@ end $$;
 
 revoke all on procedure capture_table, release_table, publish_tables from public;
 
-insert into tieout.versions values (:'schema', 2) on conflict (part) do update set version = excluded.version;
+insert into tieout.versions values (:'schema', 3) on conflict (part) do update set version = excluded.version;

@@ -114,4 +114,4 @@ begin
     return command_id;
 end $$;
 
-insert into tieout.versions values ('outbox', 2) on conflict (part) do update set version = excluded.version;
+insert into tieout.versions values ('outbox', 3) on conflict (part) do update set version = excluded.version;

@@ -11,7 +11,7 @@ from tieout.retry import on_lock_timeout, wait_until
 from tieout.sources.capture import kept_and_own
 from tieout.tables import Settings, Shape
 
-FORMAT = 2
+FORMAT = 3
 _LOCK_PATIENCE = 60
 
 

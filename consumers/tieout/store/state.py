@@ -9,7 +9,7 @@ from tieout.errors import ConfigError, Gap, Halt, StandingHalt, redact
 from tieout.pg import scripts
 from tieout.pg.db import Database
 
-FORMAT = 2
+FORMAT = 3
 PIPELINE = "pipeline"  # the stream name of a halt that stops everything
 
 
