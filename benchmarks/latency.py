@@ -24,7 +24,8 @@ REPLICA = f"""
 create table docs ({workload.COLUMNS}, written_by bigint default txid_current()) with (fillfactor = 85);
 create function ring() returns trigger language plpgsql as
     $$ begin perform pg_notify('arrived', txid_current()::text); return null; end $$;
-create trigger ring after insert on docs for each statement execute function ring()"""
+create trigger ring after insert on docs for each statement execute function ring();
+alter table docs enable always trigger ring"""
 SETTLING = 1  # seconds of writes that are left out, after the connector resumes
 
 

@@ -60,9 +60,25 @@ begin
 end $$;
 
 -- Says who made the messages that follow, and which columns they changed.
-create or replace function note_edit(changed text[], induced boolean) returns text language sql
+drop function if exists note_edit(text[], boolean);  -- format 2's
+create or replace function note_edit(changed text[], induced boolean, operation "char") returns text language sql
 return set_config('tieout.edit', json_build_object(
-    'user', coalesce(nullif(current_setting('role'), 'none'), session_user), 'changed', changed, 'induced', induced)::text, true);
+    'user', coalesce(nullif(current_setting('role'), 'none'), session_user), 'changed', changed,
+    'update', operation = 'u', 'induced', induced)::text, true);
+
+-- The table that has this name of tieout.toml now, if any has. Our triggers follow a table through a rename, but
+-- once another table has taken its name, what happens to the old one is no longer a change to the replica.
+create or replace function table_named(table_name text) returns regclass language plpgsql stable as $$
+declare
+    dot integer := strpos(table_name, '.');
+    schema text := quote_ident(case when dot = 0 then 'public' else left(table_name, dot - 1) end);
+    relation regclass;
+begin
+    if has_schema_privilege(to_regnamespace(schema)::oid, 'usage') then  -- or the lookup would fail the write
+        relation := to_regclass(schema || '.' || quote_ident(substr(table_name, dot + 1)));
+    end if;
+    return case when (pg_identify_object('pg_class'::regclass, relation, 0)).type = 'table' then relation end;
+end $$;
 
 -- The names that the key's columns have now, for when the table's owner has renamed one.
 create or replace function key_names(row_type regtype, key_numbers smallint[]) returns text[] language sql stable as $$
@@ -90,6 +106,12 @@ declare
     key text[];
     old_key text[];
 begin
+    -- The first test is cheap, and false unless the table has been renamed.
+    if replace(pg_typeof(new_row)::text, '"', '') not in (table_name, 'public.' || table_name, 'record')
+       and table_named(table_name)::text <> pg_typeof(new_row)::text then
+        return false;
+    end if;
+
     -- A very large row may not fit in text, and the write must succeed all the same. Catching the error costs a
     -- subtransaction, which ordinary rows are spared.
     if not guarded and greatest(pg_column_size(old_row), pg_column_size(new_row)) > 65536 then
@@ -148,7 +170,7 @@ begin
         end if;
     end if;
     if changed <> '{}' or operation = 'r' then
-        perform note_edit(changed, induced);
+        perform note_edit(changed, induced, operation);
         perform capture(table_name, key_names, key_numbers, kept, operation, old_row, new_row);
         perform set_config('tieout.edit', '', true);
     end if;
@@ -166,7 +188,10 @@ create or replace function never_called() returns trigger language plpgsql as $$
 create or replace function capture_truncate() returns trigger language plpgsql security definer
 set search_path from current set timezone = 'UTC' as $$
 begin
-    perform note_edit('{}', false);
+    if table_named(tg_argv[0]) <> tg_relid then
+        return null;
+    end if;
+    perform note_edit('{}', false, 't');
     perform write_message(tg_argv[0], 'truncate', '[]', null);
     perform set_config('tieout.edit', '', true);
     return null;
@@ -280,7 +305,7 @@ begin
     end if;
 end $$;
 
-revoke all on function write_message, note_edit, key_names, fence, require_slot from public;
+revoke all on function write_message, note_edit, table_named, key_names, fence, require_slot from public;
 grant execute on function capture, capture_shared, never_called, capture_truncate to public;
 
 do $$ begin

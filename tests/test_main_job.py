@@ -245,7 +245,8 @@ def test_consumers_come_and_go_and_counters_never_go_back(p):
         f"""{PAID}; create table counter (id int primary key, n int); create table went_back (id int);
             create function watch() returns trigger language plpgsql as
                 $$ begin insert into went_back select new.id where new.n < old.n; return new; end $$;
-            create trigger watch before update on counter for each row execute function watch()"""
+            create trigger watch before update on counter for each row execute function watch();
+           alter table counter enable always trigger watch"""
     )
     # The cooperative protocol moves partitions while the rest are being read. The relay's run has our default.
     stream = STREAM.replace(
@@ -330,7 +331,8 @@ def test_a_first_load_that_is_ahead_of_the_stream_takes_no_row_back(p):
         """create table counter (id int primary key, n int);
            create function watch() returns trigger language plpgsql as $$ begin assert new.n >= old.n; return new;
            end $$;
-           create trigger watch before update on counter for each row execute function watch()"""
+           create trigger watch before update on counter for each row execute function watch();
+           alter table counter enable always trigger watch"""
     )
     p.configure("[tables.counter]").setup()
     p.source("do $$ begin for step in 1..12000 loop update counter set n = step; end loop; end $$")  # over one batch

@@ -162,7 +162,7 @@ class App:
         return lambda function: self.sinks.setdefault(name, Sink(name, function, attempts, timeout, threads))
 
     def declare(self, aggregate: str, *types: str) -> None:
-        """Halt this aggregate on any event type that is neither listed here nor named by a handler."""
+        """Pass over these event types. Halt this aggregate on any that is neither listed nor named by a handler."""
         self.declared.setdefault(aggregate, set()).update(types)
 
     def handler_for(self, aggregate: str, type: str) -> Handler | None:
@@ -171,6 +171,10 @@ class App:
         if aggregate in self.declared and type not in self.declared[aggregate]:
             raise Drift(f"Unknown event type {type!r}. Handle it or add it to app.declare(), and restart the consumer.")
         return self.event_handlers.get((aggregate, None))
+
+    def expects(self, aggregate: str) -> bool:
+        """Whether an event with no handler may yet get one: the app has some for its aggregate, and declares none."""
+        return aggregate not in self.declared and any(name == aggregate for name, _ in self.event_handlers)
 
     def _register(
         self, handlers: dict[Any, Handler], keys: list[Any], batch: bool, schema: Schema | None

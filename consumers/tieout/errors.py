@@ -67,6 +67,10 @@ class BadMessage(TieoutError):
     """One message cannot be applied."""
 
 
+class Referenced(BadMessage):
+    """Deleting a row would take other rows with it, which nobody asked for."""
+
+
 class Drift(TieoutError):
     """A table or aggregate no longer looks as declared. It halts, and its messages are held."""
 

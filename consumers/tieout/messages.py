@@ -32,6 +32,10 @@ class Record(Protocol):
 class StoredRecord:
     """A record that was read from a table and not from Kafka. `held_id` is its place among the held messages."""
 
+    # Of a held message that is being released.
+    is_owed = False  # to a handler: it was held for one, and not merely behind a halt
+    was_ordered = False  # later messages of its key waited for it
+
     def __init__(
         self,
         topic: str,
@@ -164,6 +168,7 @@ class Edit(msgspec.Struct, gc=False):
     user: str | None = None
     changed: tuple[str, ...] = ()
     induced: bool = False  # by a write from the other side
+    update: bool = False  # if the change is a delete all the same, the row has got another key
 
 
 class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "id", "raw": "image"}):

@@ -178,6 +178,10 @@ class Settings(Struct, frozen=True):
         )
         return duration(self.interval or usual)
 
+    def silences(self, replica: "Shape") -> bool:
+        """Whether our writes must turn the replica's triggers and foreign keys off, at least for the first load."""
+        return replica.has_foreign_keys if self.owners else replica.has_triggers
+
     @property
     def is_captured(self) -> bool:
         """Whether we have put something in the source for it."""
@@ -229,6 +233,7 @@ class Shape(Struct, frozen=True):
         "catalog"  # "source" is a `Source`; the last two, none
     )
     is_view: bool = False
+    has_triggers: bool = False  # counting those that enforce foreign keys, and not those that are enabled ALWAYS
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

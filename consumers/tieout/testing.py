@@ -90,10 +90,10 @@ class Courier:
             tx = self._applier.transact("repair", work)
             for cause in tx.new_halts.values():
                 pytest.fail(f"The event would halt the aggregate {aggregate}: {cause}", pytrace=False)
+            if message.kind == "event" and not self._applier.app.handler_for(aggregate, type):
+                pytest.fail(f"No handler takes {aggregate} {type}.", pytrace=False)
             for hold in tx.holds:
                 pytest.fail(f"The event would be parked: {hold.traceback or hold.error}", pytrace=False)
-            if any(outcome == "unhandled" for _, outcome in tx.counts):
-                pytest.fail(f"No handler takes {aggregate} {type}.", pytrace=False)
 
     def emitted(self) -> list[Event[Any]]:
         """What has been emitted on `conn`, by handlers or by the test, in order."""

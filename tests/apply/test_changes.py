@@ -230,7 +230,8 @@ def test_a_deferred_constraint_parks_only_the_change_that_breaks_it(p, direct):
         """create table t (id int primary key, n int);
            create function refuse() returns trigger language plpgsql as $$ begin raise 'no thirteen'; end $$;
            create constraint trigger refuse after insert on t initially deferred
-             for each row when (new.n = 13) execute function refuse()"""
+             for each row when (new.n = 13) execute function refuse();
+           alter table t enable always trigger refuse"""
     )
     direct.setup("[tables.t]")
     p.source("insert into t select g, g from generate_series(1, 50) g")

@@ -52,6 +52,8 @@ create function remember() returns trigger language plpgsql as $$ begin
 end $$;
 create trigger remember after insert or update or delete on accounts for each row execute function remember();
 create trigger remember after insert or update or delete on items for each row execute function remember();
+alter table accounts enable always trigger remember;
+alter table items enable always trigger remember;
 """
 HANDLERS = """
 import os

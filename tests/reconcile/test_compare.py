@@ -216,7 +216,8 @@ def test_what_cannot_be_compared_or_mended_is_never_called_good(p):
            create table t (id int primary key, s text);
            create function shout() returns trigger language plpgsql as $$ begin new.s = upper(new.s); return new;
            end $$;
-           create trigger shout before insert on t for each row execute function shout()"""
+           create trigger shout before insert on t for each row execute function shout();
+           alter table t enable always trigger shout"""
     )
     tables = p.configure(QUICK, stream="").json("reconcile", "--repair", status=1)["tables"]
     assert {table["table"]: table["verdict"] for table in tables} == {

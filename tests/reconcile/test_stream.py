@@ -27,7 +27,8 @@ def test_fifty_runs_under_writes_and_a_lagging_consumer_find_nothing_and_revert_
                insert into went_back select new.id where new.n < old.n; return new;
            end $$;
            create trigger slow after delete on t execute function lag();
-           create trigger watch before update on t for each row execute function lag()"""
+           create trigger watch before update on t for each row execute function lag();
+           alter table t enable always trigger slow, enable always trigger watch"""
     )
     p.configure("[tables.t]").setup().start()
     p.sync()

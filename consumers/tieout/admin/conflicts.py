@@ -166,10 +166,8 @@ def _accept(direction: Config, db: Database, replica: Replica, one: Conflict) ->
         raise ConfigError(f"Conflict {one.id} cannot be accepted: the owner {fate}. Use --restore or --dismiss.")
     image = values | dict(zip(table.key, key, strict=True))
     mapping = {copy: origin for copy, origin in table.mapping.items() if set(table.inputs([copy])) <= image.keys()}
-    target = msgspec.structs.replace(table.target, has_foreign_keys=False)  # so that they are checked
-    plain = msgspec.structs.replace(
-        replica, spec=msgspec.structs.replace(table, settings=Settings(), target=target, mapping=mapping)
-    )
+    plain = msgspec.structs.replace(replica, spec=msgspec.structs.replace(table, settings=Settings(), mapping=mapping))
+    plain.projection.heeds_triggers = True
     raw = NO_IMAGE if one.action == "delete" else msgspec.Raw(msgspec.json.encode(image))
     prepared = Prepared(plain, [Change(1, "change", table.name, key, raw=raw)])
     plain.projection.write(db, prepared.rows(prepared.changes))

@@ -123,7 +123,9 @@ def _target(config: Config) -> Found:
                     yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
                 else:
                     yield from _problems(
-                        requirements.replica(target, catalog.require(target, str(known[name].spec.target)).shape)
+                        requirements.replica(
+                            target, catalog.require(target, str(known[name].spec.target)).shape, settings
+                        )
                     )
 
 

@@ -112,7 +112,9 @@ def reconcile(
             if name in known:
                 asked = request(target, name)
                 if asked.repair and not config.kafka:
-                    refusal = next(requirements.replica(target, known[name].spec.target), None)
+                    refusal = next(
+                        requirements.replica(target, known[name].spec.target, known[name].spec.settings), None
+                    )
                     asked = msgspec.structs.replace(asked, refusal=refusal)
                 verdict = reconciler.reconcile(name, report.run, asked, obstacle or unfit.get(name))
             else:

@@ -157,7 +157,7 @@ def _plan(config: Config, source: Database | None, target: Database, table: Want
         mapping.require_owners(table.name, table.settings, table.relation, relation.shape)
     plan = mapping.plan(table.name, table.settings, table.relation, relation)
     if config.kafka:  # comparing alone needs no right to write
-        requirements.refuse(requirements.replica(target, relation.shape))
+        requirements.refuse(requirements.replica(target, relation.shape, table.settings))
         plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
         alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
         computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])

@@ -8,7 +8,7 @@ from tieout.errors import ConfigError
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, quote
 from tieout.sources import capture
-from tieout.tables import Shape
+from tieout.tables import Settings, Shape
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -116,12 +116,14 @@ def target_itself(target: Database) -> Iterator[str]:
     yield from _may_create(target)
 
 
-def replica(target: Database, shape: Shape) -> Iterator[str]:
+def replica(target: Database, shape: Shape, settings: Settings) -> Iterator[str]:
     if not all(catalog.may(target, shape, privilege) for privilege in ("select", "insert", "update", "delete")):
         grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON {catalog.qualified(shape)} TO {_role(target)}"
         yield f"We may not write {shape} in the target. Have its owner run: {grant}"
-    if shape.has_foreign_keys and not target.value("select has_parameter_privilege('session_replication_role', 'set')"):
+    if settings.silences(shape) and not target.value(
+        "select has_parameter_privilege('session_replication_role', 'set')"
+    ):
         yield (
-            f"{shape} has foreign keys, and rows arrive in any order. Drop them, or let us turn them off for our own "
-            f"writes: GRANT SET ON PARAMETER session_replication_role TO {_role(target)}"
+            f"{shape} has foreign keys or triggers, which must not act on copied rows. Drop them, or let us turn them "
+            f"off for our own writes: GRANT SET ON PARAMETER session_replication_role TO {_role(target)}"
         )

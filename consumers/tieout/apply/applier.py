@@ -12,13 +12,15 @@ from tieout.app import App
 from tieout.apply.batch import IMAGE_GONE, Batch
 from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
-from tieout.apply.handlers import HandlerRunner, TransactionEnded
+from tieout.apply.handlers import HandlerRunner, TransactionEnded, is_owed
 from tieout.apply.shared import SharedWriter
 from tieout.apply.transaction import Again, Mode, Suspicion, Transaction
 from tieout.config import Config
 from tieout.decode import records
 from tieout.errors import BadMessage, Drift, Halt, StandingHalt
 from tieout.messages import Change, Message, RawEvent, Record
+from tieout.pg import reactions
+from tieout.pg.arrays import arrays
 from tieout.pg.db import target_of
 from tieout.retry import is_outage, summary
 from tieout.store import archive, held, progress, registry, state
@@ -43,9 +45,14 @@ _PLAN_BY_KEY = "".join(f"set_config('{name}', '{value}', true), " for name, valu
 _SMALL_BATCH = 300
 _WARY_BATCHES = 20
 _PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
+_TRIGGERED = f"""
+select array_agg(name) from unnest($1::text[], $2::name[], $3::name[]) as replica (name, schema, relation)
+where (select {reactions.has_triggers("c.oid")} from pg_class c
+       where relname = relation and relnamespace = (select oid from pg_namespace where nspname = schema))
+"""
 _SITUATION = """
 select (select json_object_agg(name, array[revision, floor]) from @.tables where name = any ($1::text[])),
-       (select json_object_agg(stream, cause) from @.halts), inbox_horizon, exists (select from @.held),
+       (select json_object_agg(stream, cause) from @.halts), inbox_horizon, exists (select from @.held), ({}),
        {}set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
 from @.pipeline
 """
@@ -63,12 +70,14 @@ class Applier:
         """Without an `app` it writes rows only, and may not idle in a transaction, where it would block the stream."""
         self.config = config
         self.app = app or App()
-        idle = {"idle_in_transaction_session_timeout": "0" if app else "60s"}
+        # The way back has no handlers to wait for, and its locks are in the source.
+        idle = {"idle_in_transaction_session_timeout": "0" if app and not config.is_back else "60s"}
         self.db = target_of(config, _SESSION | idle, writes=True)
         self.replicas: dict[str, Replica] = {}
         self._decoders = records.decoders(config, ())
         self.halted_here: set[str] = set()  # streams that this process's own code has halted
         self._policy = Policy(config)
+        self._reported: set[tuple[str, str]] = set()
         self._wary = 0  # batches still to write under savepoints, because one has failed
 
     def __enter__(self) -> Self:
@@ -146,14 +155,20 @@ class Applier:
         if tables:
             loose = [name for name in tables if name in self.replicas and self.replicas[name].ledger.loose]
             registry.lock(tx.db, tables, {*exclusive, *loose})
-        known, halts, tx.inbox_horizon, tx.any_held, *_ = tx.db.rows(
-            _SITUATION.format(_PLAN_BY_KEY * bool(tables)), list(tables)
+        shapes = [(name, r.spec.target.schema, r.spec.target.name) for name in tables if (r := self.replicas.get(name))]
+        shapes += [(name, "", "") for name in tables if name not in self.replicas]
+        known, halts, tx.inbox_horizon, tx.any_held, triggered, *_ = tx.db.rows(
+            _SITUATION.format(_TRIGGERED, _PLAN_BY_KEY * bool(tables)), *arrays(shapes, 3)
         )[0]
         tx.halts = halts or {}
         tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
         revisions = {name: replica.revision for name, replica in self.replicas.items()}
         if any(revisions.get(name) != revision for name, (revision, _) in (known or {}).items()):
             self._reload()
+            self.lock(tx, tables, exclusive)  # its replica may be another table now
+            return
+        for name in tx.floors:  # a trigger that was made a moment ago must not fire either
+            self.replicas[name].projection.has_triggers = name in (triggered or ())
         if state.PIPELINE in tx.halts and tx.mode == "stream":
             raise StandingHalt(tx.halts[state.PIPELINE])
 
@@ -205,8 +220,9 @@ class Applier:
 
     def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
         """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""
-        tables = [name for name in batch.changes if name in self.app.change_handlers and name in tx.floors]
-        return [change for name in tables for change in batch.changes[name] if change.at]
+        handled = self.app.change_handlers
+        tables = [name for name in batch.changes if name in tx.floors and (name in handled or tx.mode == "release")]
+        return [c for name in tables for c in batch.changes[name] if c.at and (name in handled or is_owed(c))]
 
     def _report(self, tx: Transaction) -> None:
         metrics.count_messages(tx.counts)
@@ -217,4 +233,7 @@ class Applier:
             report_new_columns(table, fields)
         causes = {hold.cause: hold for hold in tx.holds if hold.state == "dead" and tx.is_first_try}
         for cause, hold in causes.items():
-            log.error("Parked %s: %s", describe(hold.message), cause, extra={"trace_id": hold.trace_id})
+            if (hold.message.stream, cause) not in self._reported:
+                log.error("Parked %s: %s", describe(hold.message), cause, extra={"trace_id": hold.trace_id})
+            if hold.claimed and not hold.ordered:  # every event of a type with no handler is parked: once is enough
+                self._reported.add((hold.message.stream, cause))

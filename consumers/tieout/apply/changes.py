@@ -155,11 +155,12 @@ class TableWriter:
     def _project(self, prepared: Prepared, changes: list[Change]) -> list[Change]:
         """Write these of the prepared changes into the replica, and return those that went in."""
 
-        def write(part: list[Change], *, rewrite: bool = False) -> None:
-            self.replica.projection.write(self.tx.db, prepared.rows(part), rewrite=rewrite)
-            self.tx.check_deferred()
-
+        write = functools.partial(self._write_rows, prepared)
         return self._isolate(changes, write, functools.partial(write, rewrite=True))
+
+    def _write_rows(self, prepared: Prepared, part: list[Change], *, rewrite: bool = False) -> None:
+        self.replica.projection.write(self.tx.db, prepared.rows(part), rewrite=rewrite)
+        self.tx.check_deferred()
 
     def _isolate(self, changes: list[Change], attempt: Attempt, on_conflict: Attempt | None = None) -> list[Change]:
         """Try ever smaller parts, under savepoints, until the changes that fail stand alone. Returns the rest."""

@@ -22,6 +22,7 @@ from tieout.messages import Change, RawEvent
 from tieout.registry import shared_registry
 from tieout.retry import is_outage
 from tieout.store import held, inbox
+from tieout.store.held import Hold
 
 if TYPE_CHECKING:
     from tieout.decode.avro import AvroPayloads
@@ -112,18 +113,15 @@ class HandlerRunner:
             return None
         try:
             if isinstance(message, Change):
-                handler: Handler | None = self.app.change_handlers[message.table]
+                handler = self.app.change_handlers.get(message.table)
             elif message.flaw:
                 raise BadMessage(message.flaw)
             elif message.kind == "event":
                 handler = self.app.handler_for(message.aggregate, message.type)
-            elif (handler := self.app.routers[message.kind](message)) is None:
-                return None  # it is for someone else
+            else:
+                handler = self.app.routers[message.kind](message)
             if handler is None:
-                assert isinstance(message, RawEvent)
-                self._unhandled[message.aggregate, message.type] += 1
-                tx.count(line[0], "unhandled")
-                tx.trace.note(message, "unhandled")
+                self._pass_over(message, line, place)
                 return None
             if tx.inbox_horizon and tx.is_first_try and message.at and message.at < tx.inbox_horizon:
                 raise BadMessage(_TOO_OLD)
@@ -134,6 +132,22 @@ class HandlerRunner:
         except BadMessage as error:
             self._park(message, error, None, line, place)
         return None
+
+    def _pass_over(self, message: RawEvent | Change, line: Line, place: Place) -> None:
+        """No handler takes this message. Keep it whole if one is owed it, and count an event that is not."""
+        event = message if isinstance(message, RawEvent) and message.kind == "event" else None
+        if is_owed(message) or (event and self.app.expects(event.aggregate)):
+            what = repr(message.type) if isinstance(message, RawEvent) else "its changes"
+            cause = f"No handler takes {what}. Add one and replay, or discard"
+            # It is not the message's fault, so it halts nothing. It holds up its key only if it did so before.
+            ordered = getattr(message.record, "was_ordered", False) and is_owed(message)
+            self.tx.park(Hold(message, "dead", cause, cause, claimed=True, ordered=ordered))
+            if ordered:
+                self._stop(line, place)
+        elif event:  # a command or a reply is for someone else
+            self._unhandled[event.aggregate, event.type] += 1
+            self.tx.count(line[0], "unhandled")
+            self.tx.trace.note(message, "unhandled")
 
     def _run_lane(self, calls: list[_Call]) -> None:
         tx = self.tx
@@ -219,7 +233,7 @@ class HandlerRunner:
 
     def _park(self, message: Any, error: BaseException, handler: Handler | None, line: Line, place: Place) -> None:
         letter = dead_letter(message, error, handler and handler.name)
-        letter.claimed = True
+        letter.claimed = letter.ordered = True
         self.tx.fail(letter)
         self._stop(line, place)
 
@@ -241,6 +255,11 @@ def _avro(url: str) -> "AvroPayloads":
     from tieout.decode.avro import AvroPayloads
 
     return AvroPayloads(shared_registry(url).schema)
+
+
+def is_owed(message: RawEvent | Change) -> bool:
+    """Whether this is a dead letter, or waited behind one, that a handler has yet to take."""
+    return getattr(message.record, "is_owed", False)
 
 
 def require_transaction(status: int) -> None:

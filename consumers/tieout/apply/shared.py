@@ -10,6 +10,7 @@ from tieout.apply.changes import TableWriter
 from tieout.apply.images import Prepared
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
+from tieout.errors import Referenced
 from tieout.messages import NO_IMAGE, Change
 from tieout.pg.catalog import qualified
 from tieout.pg.db import literal, quote
@@ -24,7 +25,7 @@ Key = tuple[str, ...]
 
 
 class SharedWriter(TableWriter):
-    _passing = (*TableWriter._passing, psycopg.errors.ForeignKeyViolation)  # the other row may be on its way
+    _passing = (*TableWriter._passing, psycopg.errors.ForeignKeyViolation, Referenced)  # the other row may follow
 
     def __init__(self, tx: Transaction, replica: Replica, config: Config) -> None:
         super().__init__(tx, replica)
@@ -66,6 +67,15 @@ class SharedWriter(TableWriter):
             return super()._project(prepared, changes)
         there = self.tx.db.beside(self._partner.state_schema)
         return self._isolate(changes, lambda part: pushes.push(there, self._table, part, self._fresh))
+
+    def _write_rows(self, prepared: Prepared, part: list[Change], *, rewrite: bool = False) -> None:
+        """Only a DELETE that the rows' owner ran may cascade here: a new key or a repair must not.
+
+        A row that needs another's unique value first waits for it, since an UPDATE does best once that is free.
+        """
+        unasked = [change.key for change in part if change.raw == NO_IMAGE and (not change.edit or change.edit.update)]
+        self.replica.projection.refuse_cascade(self.tx.db, unasked)
+        super()._write_rows(prepared, part, rewrite=rewrite and not self.tx.is_first_try)
 
     def _examine(self, changes: list[Change]) -> None:
         """Before anything is written: which changes are news, which trespass, and which make a row anew."""

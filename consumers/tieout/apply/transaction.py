@@ -64,13 +64,17 @@ class Transaction:
     def fail(self, letter: Hold) -> None:
         if self.policed:
             self.policy.admit(letter)
+        self.park(letter)
+
+    def park(self, letter: Hold) -> None:
         letter.trace_id = self.trace.note(letter.message, "parked")
         self.holds.append(letter)
         self.count(letter.message.stream, "parked")
 
     def hold(self, messages: Iterable[Message], why: HeldState, cause: str, *, claimed: bool = False) -> None:
         for message in messages:
-            self.holds.append(Hold(message, why, cause, trace_id=self.trace.note(message, why), claimed=claimed))
+            trace_id = self.trace.note(message, why)
+            self.holds.append(Hold(message, why, cause, trace_id=trace_id, claimed=claimed, ordered=claimed))
             self.count(message.stream, "held")
 
     def halt(self, stream: str, cause: str) -> None:

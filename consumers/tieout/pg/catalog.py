@@ -6,6 +6,7 @@ import msgspec
 import psycopg
 
 from tieout.errors import ConfigError, nearest
+from tieout.pg import reactions
 from tieout.pg.db import Database, quote
 from tieout.tables import Column, Shape
 
@@ -39,7 +40,7 @@ _TABLES = """
 select case when n.nspname = 'public' then '' else n.nspname || '.' end || c.relname
 from pg_class c join pg_namespace n on n.oid = c.relnamespace
 where c.relkind in ('r', 'p') and not c.relispartition and c.relpersistence <> 't'
-  and n.nspname !~ '^(pg_|information_schema$|tieout$|tieout_(capture|state)_)'
+  and n.nspname !~ '^(pg_|information_schema$|tieout$|tieout_(capture|state|cutover)_)'
 order by 1
 """
 
@@ -78,12 +79,13 @@ def find(db: Database, name: str, *, views: bool = False) -> Relation | None:
     with db.transaction():
         db.run("set local search_path = pg_catalog")  # so that every other type is printed with its schema
         found = db.rows(
-            """select c.oid, c.relkind = 'r' and exists (select from pg_inherits where inhparent = c.oid),
+            f"""select c.oid, c.relkind = 'r' and exists (select from pg_inherits where inhparent = c.oid),
                       row_security_active(c.oid),
                       not exists (select from pg_class part where relkind = 'r' and relreplident not in ('d', 'f')
                                   and part.oid in (select c.oid union select relid from pg_partition_tree(c.oid))),
-                      exists (select from pg_constraint where contype = 'f' and c.oid in (conrelid, confrelid)),
-                      c.relkind not in ('r', 'p')
+                      exists (select from pg_constraint where contype = 'f'
+                              and array[conrelid, confrelid] && {reactions.with_partitions("c.oid")}),
+                      {reactions.has_triggers("c.oid")}, c.relkind not in ('r', 'p')
                from pg_class c join pg_namespace n on n.oid = c.relnamespace
                where n.nspname = $1 and c.relname = $2 and strpos($3, c.relkind::text) > 0""",
             schema,
@@ -92,8 +94,9 @@ def find(db: Database, name: str, *, views: bool = False) -> Relation | None:
         )
         relation = None
         if found:
-            oid, inherited, hidden, logs_key, linked, is_view = found[0]
-            shape = Shape(schema, table, tuple(db.structs(Column, _COLUMNS, oid)), linked, is_view=is_view)
+            oid, inherited, hidden, logs_key, linked, triggered, is_view = found[0]
+            columns = tuple(db.structs(Column, _COLUMNS, oid))
+            shape = Shape(schema, table, columns, linked, is_view=is_view, has_triggers=triggered)
             relation = Relation(oid, shape, db.structs(UniqueKey, _UNIQUE_KEYS, oid), inherited, hidden, logs_key)
         raise psycopg.Rollback  # inside a caller's transaction, this is what puts the search path back
     return relation

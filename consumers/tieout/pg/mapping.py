@@ -34,7 +34,7 @@ def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape,
     if settings.owners:
         kept = _shared(name, settings, kept, key)
     return msgspec.structs.replace(
-        source.shape, columns=kept, has_foreign_keys=False, key_order=_indexed(key, source)
+        source.shape, columns=kept, has_foreign_keys=False, has_triggers=False, key_order=_indexed(key, source)
     ), key
 
 

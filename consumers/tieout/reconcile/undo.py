@@ -10,7 +10,7 @@ from tieout.apply.applier import Applier
 from tieout.apply.changes import TableWriter
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
-from tieout.errors import ConfigError, TieoutError, counted
+from tieout.errors import ConfigError, Referenced, TieoutError, counted
 from tieout.messages import NO_IMAGE, Change
 from tieout.pg.arrays import array
 from tieout.reconcile.repair import digest_of, entry_of
@@ -83,6 +83,10 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
             1, "change", replica.name, tuple(key), version, event_id, msgspec.Raw(image.encode()) if image else NO_IMAGE
         )
 
+    try:
+        replica.projection.refuse_cascade(tx.db, [key for _, key, row, *_ in rows if row is None])
+    except Referenced as error:
+        raise TieoutError(f"{error}, and undo again.") from None
     TableWriter(tx, _verbatim(replica)).reproject([change(key, row) for _, key, row, *_ in rows])
     if tx.holds or tx.new_halts:
         cause = tx.holds[0].error or next(iter(tx.halts.values()), "")
@@ -98,7 +102,8 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
 
 def _verbatim(replica: Replica) -> Replica:
     """The replica as a copy of itself: a recorded row has the replica's columns, not the source's."""
-    shape, key = replica.spec.target, replica.spec.target_key
+    shape = msgspec.structs.replace(replica.spec.target, has_triggers=replica.projection.has_triggers)
+    key = replica.spec.target_key
     columns = {column.name: column.name for column in shape.columns if not column.generated}
     settings = Settings(owners=replica.spec.settings.owners and Owners("source"))  # so that it does not go back
     return msgspec.structs.replace(replica, spec=Table(replica.name, settings, shape, shape, key, key, columns))

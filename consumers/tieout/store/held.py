@@ -30,7 +30,7 @@ class Hold(msgspec.Struct):
     traceback: str | None = None
     trace_id: str | None = None
     claimed: bool = False
-    ordered: bool = False
+    ordered: bool = False  # later messages of its key wait for it
 
 
 class Group(msgspec.Struct):
@@ -75,7 +75,7 @@ def add(db: Database, holds: Sequence[Hold]) -> None:
         message, record = hold.message, record_of(hold.message)
         texts = [text and storable(redact(text)) for text in (hold.cause, hold.error, hold.traceback, hold.trace_id)]
         row = (
-            *(hold.state, *texts, hold.claimed, hold.claimed or hold.ordered),
+            *(hold.state, *texts, hold.claimed, hold.ordered),
             *(storable(message.stream)[:300], line_key(message.ordering_key)),
             storable(message.type) if isinstance(message, RawEvent) else None,
             message.event_id,
@@ -114,7 +114,7 @@ def take_releasable(db: Database, after: int, rows: int, size: int) -> list[Stor
     """Take the next messages that nothing stands in front of. `finish_release` removes those not held again."""
     taken = db.rows(
         f"""with next as (
-                select id, octet_length(raw_value) as size from @.held h
+                select id, state, octet_length(raw_value) as size from @.held h
                 where state <> 'dead' and id > $1
                   and not exists (select from @.halts where stream = h.stream)
                   and not (ordered and exists (select from @.held ahead
@@ -124,14 +124,19 @@ def take_releasable(db: Database, after: int, rows: int, size: int) -> list[Stor
             fitting as (select id from (select id, sum(size) over (order by id) - size as earlier from next) as sized
                         where coalesce(earlier, 0) < $3)
             update @.held set state = 'releasing' where id = any (array(select id from fitting)) and state <> 'dead'
-            returning id, case when claimed then event_id end, {RAW_COLUMNS}""",
+            returning id, case when claimed then event_id end,
+                      claimed and id not in (select id from next where state = 'halted'), ordered, {RAW_COLUMNS}""",
         after,
         rows,
         size,
     )
     if claims := [row[1] for row in taken if row[1]]:
         inbox.forget(db, claims)
-    return [stored_record(row[2:], row[0]) for row in sorted(taken, key=lambda row: row[0])]
+    records = []
+    for held_id, _, is_owed, was_ordered, *raw in sorted(taken, key=lambda row: row[0]):
+        records.append(record := stored_record(raw, held_id))
+        record.is_owed, record.was_ordered = is_owed, was_ordered
+    return records
 
 
 def finish_release(db: Database, records: Sequence[StoredRecord]) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from tieout.errors import Referenced
+from tieout.pg import reactions
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
@@ -24,8 +26,9 @@ class Rows(msgspec.Struct):
 
 class _Statements(msgspec.Struct):
     drop_unwanted: str | None
+    rows: str
+    written: list[str]
     renumber: str | None
-    rewrite: str
     merge: str
     insert: str
 
@@ -36,8 +39,10 @@ class Projection:
         self.table = table
         self._input_types = input_types
         self._ledger = ledger
-        # A table that both sides write is live, so once it is loaded its foreign keys and triggers have their say.
-        self._keys_off = table.target.has_foreign_keys and not (table.settings.owners and loaded)
+        # The source's triggers have run already, and children arrive before their parents. So both triggers and
+        # foreign keys are off, as for PostgreSQL's own subscribers. A two-way table has them on once it is loaded.
+        self.heeds_triggers = table.settings.owners is not None and (loaded or not table.target.has_foreign_keys)
+        self.has_triggers = table.target.has_triggers  # the applier looks again in each transaction
         self._deferred_triggers: list[str] | None = None
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
@@ -54,9 +59,52 @@ class Projection:
                 db.run(self._delete(self._keys()), *rows.gone)
             for columns, parameters in rows.live.items():
                 statements = self._for(columns)
-                first = statements.rewrite if rewrite else statements.renumber
-                for statement in filter(None, (statements.drop_unwanted, first, statements.merge)):
-                    db.run(statement, *parameters)
+                if statements.drop_unwanted:
+                    db.run(statements.drop_unwanted, *parameters)
+                swap = self._swap(db, statements) if rewrite else None
+                for statement in filter(None, (swap, statements.renumber)):
+                    self._reinsert(db, statement, parameters)
+                db.run(statements.merge, *parameters)
+
+    def _swap(self, db: Database, statements: _Statements) -> str | None:
+        """In a table that has writers of its own, only the unique values move this way. The rest is an UPDATE."""
+        if not self.table.settings.owners:
+            return self._rewrite(statements.rows, statements.written, "true")
+        unique = set(reactions.swappable_columns(db, self._target)) - set(self.table.target_key)
+        names = [name for name in statements.written if name in unique]
+        return self._rewrite(statements.rows, names, _differ(names)) if names else None
+
+    def _reinsert(self, db: Database, statement: str, parameters: list[str]) -> None:
+        """Run a statement that deletes rows and inserts them again. Nothing may take that for a real DELETE."""
+        if not (self.table.settings.owners or self.heeds_triggers):
+            db.run(statement, *parameters)
+            return
+        with _silenced(db, self.has_triggers and self.heeds_triggers):
+            # An UPDATE that waits for a row skips it if it is deleted, so the table's writers must wait outside.
+            # A trial comes first, which spares them the lock when the statement would fail or do nothing.
+            db.run("savepoint trial")
+            needed = db.run(statement, *parameters).rowcount
+            db.run("rollback to trial; release trial")
+            if needed:
+                db.run(f"set local lock_timeout = '500ms'; lock table {self._target} in exclusive mode")
+                db.run(statement, *parameters)
+
+    def refuse_cascade(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        """Raise if deleting these rows would change others."""
+        if keys:
+            self._refuse_cascade(db, self._keys(), *self._ledger.key_arrays(keys))
+
+    def _refuse_cascade(self, db: Database, keys: str, *parameters: Any) -> None:
+        if not (self.has_triggers and self.heeds_triggers and self.table.settings.makes_rows):
+            return
+        rows = f"select from {self._target} t join ({keys}) s on {self._same_key}"
+        for child, refers in reactions.cascades(db, self._target):
+            db.run(f"select count(*) from ({rows} for update of t) as locked", *parameters)  # so none gains a child
+            if db.value(f"select exists ({rows} where exists (select from {child} child where {refers}))", *parameters):
+                raise Referenced(
+                    f"Rows of {child} refer to a row that must leave {self.table.target}, and its foreign key would "
+                    "change them too. Move or delete them first"
+                )
 
     def insert(self, db: Database, rows: Rows) -> None:
         """Faster than `write`, for a load, and fails unless every row is new."""
@@ -70,11 +118,10 @@ class Projection:
         if not self.table.settings.makes_rows:
             return
         keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
+        older = f"select {keys} from {self._ledger.name} where version < $1 and image is not null"
+        self._refuse_cascade(db, older, version)
         with self._as_replica(db):
-            db.run(
-                self._delete(f"select {keys} from {self._ledger.name} where version < $1 and image is not null"),
-                version,
-            )
+            db.run(self._delete(older), version)
         db.run(f"delete from {self._ledger.name} where version < $1", version)
 
     def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
@@ -100,25 +147,18 @@ class Projection:
 
     @contextlib.contextmanager
     def _as_replica(self, db: Database) -> Iterator[None]:
-        """Children arrive before their parents, so foreign keys are off, as for PostgreSQL's own subscribers."""
-        if self._keys_off:
-            db.run("set local session_replication_role = replica")
-        if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
-            db.run("select set_config('tieout.origin', $1, true)", db.schema)
-        yield  # after an error, the caller's rollback puts the settings back
-        if self.table.settings.owners:
-            self._fire_deferred(db)
-            db.run("set local tieout.origin = ''")
-        if self._keys_off:
-            db.run("set local session_replication_role = default")
+        with _silenced(db, self.has_triggers and not self.heeds_triggers):
+            if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
+                db.run("select set_config('tieout.origin', $1, true)", db.schema)
+            yield
+            if self.table.settings.owners:
+                self._fire_deferred(db)
+                db.run("set local tieout.origin = ''")
 
     def _fire_deferred(self, db: Database) -> None:
         """At the commit, what these triggers write could no longer be told from a person's edit."""
         if self._deferred_triggers is None:
-            deferred = "from pg_constraint where conrelid = $1::regclass and contype = 't' and condeferred"
-            self._deferred_triggers = db.column(
-                f"select connamespace::regnamespace || '.' || quote_ident(conname) {deferred}", self._target
-            )
+            self._deferred_triggers = reactions.deferred_triggers(db, self._target)
         if names := ", ".join(self._deferred_triggers):
             db.run(f"set constraints {names} immediate; set constraints {names} deferred")
 
@@ -178,7 +218,7 @@ class Projection:
         updated = [name for name in written if name not in (*fixed, *keys, *theirs)]
         assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in updated)
         # Where the replica has writers and triggers of its own, a row that would stay the same is left alone.
-        differs = f"and row({quote_all(updated, 't.')})::text <> row({quote_all(updated, 's.')})::text"
+        differs = f"and {_differ(updated)}"
         insert = f"insert ({quote_all(written)}) overriding system value values ({quote_all(written, 's.')})"
         merge = f"""merge into {self._target} t using ({rows}) s on {self._same_key}
                     when matched {differs if table.settings.owners else ""}
@@ -194,8 +234,9 @@ class Projection:
         )
         return _Statements(
             self._delete(unwanted) if table.settings.where else None,
+            rows,
+            written,
             self._rewrite(rows, written, renumbered) if renumbered else None,
-            self._rewrite(rows, written, "true"),
             merge,
             f"insert into {self._target} ({quote_all(inserted)}) overriding system value {rows}",
         )
@@ -210,6 +251,20 @@ class Projection:
                                     where {self._same_key} and ({condition}) returning {returned})
                    insert into {self._target} ({quote_all([*written, *kept])}) overriding system value
                    select * from removed where (select count(*) from removed) > 0"""
+
+
+@contextlib.contextmanager
+def _silenced(db: Database, wanted: bool) -> Iterator[None]:
+    """Turns triggers and foreign keys off. That drops the session's plans, so it is done only where there are any."""
+    if wanted:
+        db.run("set local session_replication_role = replica")
+    yield  # after an error, the caller's rollback puts the setting back
+    if wanted:
+        db.run("set local session_replication_role = default")
+
+
+def _differ(names: Sequence[str]) -> str:
+    return f"row({quote_all(names, 't.')})::text <> row({quote_all(names, 's.')})::text"
 
 
 def image_of(names: Sequence[str]) -> str:

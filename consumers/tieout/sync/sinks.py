@@ -166,7 +166,8 @@ class Dispatcher:
                 self._complaint = letter.cause
                 log.warning("The sink %s will be called again: %s", call.sink, letter.cause)
             return
-        letter.claimed, letter.trace_id = True, call.traceparent and call.traceparent[3:35]
+        letter.claimed = letter.ordered = True
+        letter.trace_id = call.traceparent and call.traceparent[3:35]
         with db.transaction():
             queue.remove(db, [call.id])
             held.add(db, [letter])

@@ -1,0 +1,67 @@
+"""A message that is owed to a handler is kept until there is one."""
+
+import pytest
+
+import tieout
+from tieout.admin import dlq
+
+
+def note(message, tx):
+    tx.execute("insert into seen (what) values (%s)", [getattr(message, "type", "change")])
+
+
+def fail(message, tx):
+    raise ValueError
+
+
+def seen(p):
+    return [what for (what,) in p.target("select what from seen order by at")]
+
+
+def replay(direct, app):
+    return dlq.replay(direct.config, app, dlq.Selection(), "me").still_held
+
+
+@pytest.fixture
+def p(p):
+    p.source("create table t (id int primary key)")
+    p.target("create table seen (at serial, what text)")
+    (p.folder / "handlers.py").touch()
+    return p
+
+
+def test_a_type_with_no_handler_yet_is_kept_without_blocking_its_key_and_reported_once(p, direct, caplog):
+    direct.app.on("order", "Paid")(note)
+    direct.setup("[dead_letters]\nflood = 1", top="")  # with no owner, and a flood of them, nothing halts
+    for _ in range(3):
+        p.emit(("order", 1, "Refunded", {}), ("order", 1, "Paid", {}), ("stock", 1, "Moved", {}))
+        direct.apply()
+    assert (seen(p), p.held()) == (["Paid"] * 3, [("dead", "1")] * 3)
+    assert caplog.text.count("No handler takes 'Refunded'") == 1
+    assert "3 dead letters in aggregate order: No handler takes 'Refunded'" in p.problems()
+    assert p.status().unhandled == {"stock Moved": 3}
+
+    assert replay(direct, direct.app) == 3
+    p.emit(("order", 1, "Paid", {}))
+    direct.apply()
+    direct.app.on("order", "Refunded")(note)
+    assert replay(direct, direct.app) == 0
+    assert seen(p) == ["Paid"] * 4 + ["Refunded"] * 3
+
+
+@pytest.mark.parametrize("kind", ["event", "change"])
+def test_a_dead_letter_whose_handler_is_gone_stays_dead_and_keeps_its_keys_order(p, direct, kind):
+    def app(handler):
+        made = tieout.App()
+        (made.on("order") if kind == "event" else made.on_change("t"))(handler)
+        return made
+
+    direct.app = app(fail)
+    direct.setup("[tables.t]")
+    p.emit(("order", 1, "First", {}), ("order", 1, "Second", {}))
+    p.source("insert into t values (1); delete from t")
+    direct.apply()
+    assert replay(direct, tieout.App()) == 2
+    assert p.held() == [("dead", "1"), ("waiting", "1")]
+    assert replay(direct, app(note)) == 0
+    assert seen(p) == (["First", "Second"] if kind == "event" else ["change"] * 2)
