@@ -276,24 +276,67 @@ create table if not exists markers (
 
 create table if not exists wal_markers (like markers including all);
 
+-- One row for each fence. A source that does not know a marker of its own has been put back in time.
+create table if not exists beats (
+    fence bigint primary key default nextval('fences'),
+    at timestamptz not null default clock_timestamp(),
+    version bigint not null,
+    started timestamptz not null default pg_postmaster_start_time()
+);
+
 create or replace function fence() returns bigint language plpgsql security definer
 set search_path from current set timezone = 'UTC' as $$
 declare
-    fence bigint := nextval('fences');
+    beat beats;
 begin
-    -- The log is read only as far as it has been flushed.
-    perform set_config('synchronous_commit', 'local', true) where current_setting('synchronous_commit') = 'off';
+    -- The log is read only as far as it has been flushed, and the beat must not wait for a standby to be seen.
+    perform set_config('synchronous_commit', 'local', true);
+    insert into beats (version) select case when is_called then last_value else 0 end from versions returning * into beat;
     with wanted as (
         select id, topic, partition, wal, json_build_object(
-            'v', 1, 'id', id, 'kind', 'marker', 'fence', fence, 'at', clock_timestamp(),
-            'version', (select case when is_called then last_value else 0 end from versions)) as payload
+            'v', 1, 'id', id, 'kind', 'marker', 'fence', beat.fence, 'at', beat.at, 'version', beat.version) as payload
         from (select gen_random_uuid() as id, topic, wal, generate_series(0, partitions - 1) as partition from topics) as t
     ), first as (insert into markers select id, topic, partition, 'marker', payload from wanted where not wal)
     insert into wal_markers select id, topic, partition, 'marker', payload from wanted where wal;
     -- The inserts are in the log, which is all that the connectors read.
     delete from markers;
     delete from wal_markers;
-    return fence;
+    return beat.fence;
+end $$;
+
+insert into beats (version) select 0 where not exists (select from beats);
+
+-- The order in which transactions with events committed. Debezium has that from the log, and the relay from here.
+create table if not exists commits (
+    xid bigint not null default pg_current_xact_id()::text::bigint,
+    place bigint generated always as identity,
+    primary key (xid, place)
+);
+
+create or replace function note_commit() returns trigger language plpgsql security definer
+set search_path from current as $$
+begin
+    insert into commits default values;
+    perform set_config(tg_argv[0], '', true);
+    return null;
+end $$;
+
+-- The trigger is deferred, so it runs as the transaction commits. The setting keeps it to once for all its events.
+create or replace procedure order_commits(wanted boolean)
+language plpgsql set search_path from current set lock_timeout = '500ms' as $$
+declare
+    name text := (select slot || '_commit' from pipeline);
+    outbox regclass;
+begin
+    foreach outbox in array '{tieout.outbox,tieout.binary_outbox}'::regclass[] loop
+        execute format('drop trigger if exists %I on %s', name, outbox);
+        continue when not wanted;
+        execute format(
+            'create constraint trigger %1$I after insert on %2$s initially deferred for each row when ('
+            'case when current_setting(%3$L, true) = ''due'' then false else set_config(%3$L, ''due'', true) = ''due'' end'
+            ') execute function note_commit(%3$L); alter table %2$s enable always trigger %1$I',
+            name, outbox, 'tieout.' || name);
+    end loop;
 end $$;
 
 -- The connector calls this on connecting. Left alone, Debezium would make a new slot and skip the gap in silence.
@@ -337,6 +380,6 @@ begin
     end loop;
 end $$;
 
-revoke all on procedure capture_table, release_table, publish_tables from public;
+revoke all on procedure capture_table, release_table, publish_tables, order_commits from public;
 
 insert into tieout.versions values (:'schema', 3) on conflict (part) do update set version = excluded.version;

@@ -7,6 +7,7 @@ grant execute on function :"schema".fence to :"role";
 grant select on tieout.versions, tieout.events, :"schema".pipeline, :"schema".captured, :"schema".fences to :"role";
 grant select, usage on :"schema".versions to :"role";
 grant select, insert, update, delete on :"schema".topics to :"role";
-grant select, update (accounted, relayed) on tieout.pipelines to :"role";
-grant select, delete on tieout.outbox, tieout.binary_outbox, :"schema".changelog, :"schema".oversize to :"role";
+grant select, update (accounted, relayed, target) on tieout.pipelines to :"role";
+grant select, delete on tieout.outbox, tieout.binary_outbox, :"schema".changelog, :"schema".oversize,
+                        :"schema".beats, :"schema".commits to :"role";
 grant insert on tieout.outbox_archive to :"role";

@@ -11,6 +11,7 @@ create table if not exists tieout.versions (
 );
 
 -- The pipelines that stream the outbox. A row may be pruned only when all of them have accounted for it.
+-- The last one to be removed leaves its row under the name '(none)', so that the next knows what was delivered.
 create table if not exists tieout.pipelines (
     name text primary key,
     -- Events that this snapshot sees are older than the pipeline's slot, and are not owed to it.
@@ -70,6 +71,12 @@ do $$ begin
     union all
     select xid, seq, id, aggregatetype, aggregateid, type, payload, traceparent, kind, format, created_at, route
     from tieout.binary_outbox;
+end $$;
+
+do $$ begin
+    if not exists (select from pg_attribute where attrelid = 'tieout.pipelines'::regclass and attname = 'target') then
+        alter table tieout.pipelines add target uuid;  -- the one target that the pipeline fills
+    end if;
 end $$;
 
 -- Adds an event to the caller's transaction and returns its id. An event_id that is in the outbox already adds nothing.

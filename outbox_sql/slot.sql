@@ -7,7 +7,9 @@
 select pg_create_logical_replication_slot(:'slot', 'pgoutput')
 where not exists (select from pg_replication_slots where slot_name = :'slot');
 
--- The first pipeline is owed every event; a later one, those that follow its slot.
+-- A pipeline is owed the events that follow its slot. If it is the only one, it is owed all that none has delivered.
+with former as (delete from tieout.pipelines where name = '(none)' returning accounted)
 insert into tieout.pipelines (name, born)
-select :'slot', case when exists (select from tieout.pipelines) then pg_current_snapshot() end
+select :'slot', case when exists (select from tieout.pipelines where name <> '(none)') then pg_current_snapshot()
+                     else (select format('%s:%1$s:', accounted)::pg_snapshot from former where accounted > 0) end
 on conflict do nothing;

@@ -42,7 +42,10 @@ def consumers(target: Database) -> int:
 
 
 def request(source: Database) -> int:
-    return int(source.value("select @.fence()"))
+    """It is the one write that a read-only session makes."""
+    cursor = source.run("set transaction read write; select @.fence()")
+    cursor.nextset()
+    return int(cursor.fetchall()[0][0])
 
 
 def foreign_ends(config: Config, topics: list[str]) -> dict[Partition, int]:

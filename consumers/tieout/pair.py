@@ -30,6 +30,7 @@ def back(config: Config) -> Config | None:
         keep=config.keep,
         tables={table.target or name: _mirror(name, table, schema) for name, table in shared.items()},
         folder=config.folder,
+        file=config.file,
         is_back=True,
     )
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
+MOST_HARMED = 10_000  # rows that one repair may delete or overwrite unasked, however large the table
 OUTLINE = "to_"  # starts the name of the empty table that stands for a polled side, on the way back to it
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -22,9 +23,9 @@ def duration(text: str) -> timedelta:
     return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
 
 
-def is_mass_delete(absent: int, rows: int) -> bool:
-    """Whether so many of a table's rows are missing from its source that the source is the more likely to be wrong."""
-    return absent > rows / 4 and (absent >= 50 or absent == rows > 1)
+def is_mass_change(harmed: int, rows: int, most: float = MOST_HARMED) -> bool:
+    """Whether so many of a table's rows would be deleted or overwritten that the source is more likely to be wrong."""
+    return harmed > min(max(rows / 4, 2), most) or harmed == rows > 1
 
 
 def zone(name: str) -> ZoneInfo:
@@ -257,6 +258,7 @@ class Table(Struct, frozen=True):
     former_names: dict[str, str] = field(default_factory=dict)  # of renamed source columns: old -> present
     # A change up to this version (for a log, this source time in milliseconds) is older than these columns.
     shaped_at: int = 0
+    shares_replica: bool = False  # the replica's rows whose keys `where` leaves out are another pipeline's
 
     @property
     def key_columns(self) -> list[Column]:
@@ -272,6 +274,11 @@ class Table(Struct, frozen=True):
     def recipe(self) -> object:
         """All that decides what the replica makes of an image."""
         return self.mapping, self.settings.where, self.settings.mark_deleted, str(self.target), self.settings.owners
+
+    @property
+    def filters_by_key(self) -> bool:
+        """Whether it has a `where` that reads nothing but the key."""
+        return bool(self.settings.where) and set(self.inputs([])) <= set(self.key)
 
     @property
     def has_source(self) -> bool:

@@ -62,6 +62,6 @@ def test_a_dead_letter_whose_handler_is_gone_stays_dead_and_keeps_its_keys_order
     p.source("insert into t values (1); delete from t")
     direct.apply()
     assert replay(direct, tieout.App()) == 2
-    assert p.held() == [("dead", "1"), ("waiting", "1")]
+    assert p.held() == [("dead", "1")] * 2
     assert replay(direct, app(note)) == 0
     assert seen(p) == (["First", "Second"] if kind == "event" else ["change"] * 2)

@@ -97,6 +97,6 @@ def _of_poll(poll: Polling, consuming: bool) -> Iterator[tuple[str, str]]:
                 f"The last snapshot of {name} lacks {counted(poll.spared, 'row')} and may have been cut short, "
                 "so nothing "
                 "was deleted. If it is whole, give a CSV file its .done marker, or "
-                f"else run: tieout reconcile {name} --repair --allow-mass-delete"
+                f"else run: tieout reconcile {name} --repair --allow-mass-change"
             ),
         )

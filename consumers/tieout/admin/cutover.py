@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from msgspec import Struct
 from tieout import fence
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError, counted, nearest
+from tieout.guards import identity
 from tieout.jobs import audit, watch
 from tieout.messages import table_stream
 from tieout.pg import catalog
@@ -19,7 +20,7 @@ from tieout.pg.arrays import array
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.reconcile.table import Reconciler, Request
 from tieout.sources import capture, logs
-from tieout.store import registry, state, verdicts
+from tieout.store import cutovers, registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.tables import Shape
 
@@ -54,16 +55,12 @@ class _Sequence(Struct):
     readable: bool
 
 
-def choose(target: Database, patterns: Sequence[str]) -> list[Replica]:
-    state.read(target)
-    known = registry.read(target)
+def choose(known: Collection[str], patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         if pattern not in known and not fnmatch.filter(known, pattern):
             raise ConfigError(f"No table that is set up matches {pattern!r}.{nearest(pattern, known)}")
     return [
-        r
-        for name, r in known.items()
-        if any(name == p or (p not in known and fnmatch.fnmatchcase(name, p)) for p in patterns)
+        name for name in known if any(name == p or (p not in known and fnmatch.fnmatchcase(name, p)) for p in patterns)
     ]
 
 
@@ -74,7 +71,9 @@ class Cutover:
         self.config, self.report = config, report
         self.target = target_of(config)
         self.source = source_of(config) if config.source else self.target  # unused, if there is none
-        self.replicas = [replica for replica in choose(self.target, patterns) if not replica.cut_at]
+        state.read(self.target)
+        known = registry.read(self.target)
+        self.replicas = [known[name] for name in choose(known, patterns) if not known[name].cut_at]
         self.names = [replica.name for replica in self.replicas]
         for replica in self.replicas:
             if replica.spec.settings.owners:
@@ -98,6 +97,7 @@ class Cutover:
     def run(self, *, quiet: timedelta, trust: timedelta) -> None:
         config, source, target = self.config, self.source, self.target
         untriggered = [replica for replica in self.replicas if replica.spec.settings.kind != "trigger"]
+        identity.require_source(config, source, target)
         seen = logs.snapshot(source) if config.captures else None
         self._require_no_writer(seen)
         began = time.monotonic()
@@ -215,12 +215,19 @@ def _sequences(db: Database, shape: Shape) -> list[_Sequence]:
 def undo(config: Config, patterns: Sequence[str]) -> list[str]:
     """Make the source the master again. The reconciliation that follows overwrites what only the target has."""
     with target_of(config) as target, target.transaction():
-        names = [replica.name for replica in choose(target, patterns) if replica.cut_at]
-        registry.lock(target, names, names)
-        target.run(
-            "update @.tables set cut_at = null, revision = revision + 1 where name = any ($1::text[])", array(names)
-        )
-        for name in names:
+        known: dict[str, Replica] = {}
+        if target.exists() or not cutovers.names(target):  # a cutover outlasts a teardown
+            state.read(target)
+            cutovers.keep(target)
+            known = registry.read(target)
+        cut = cutovers.names(target)
+        names = [name for name in choose(sorted({*known, *cut}), patterns) if name in cut]
+        cutovers.forget(target, names)
+        if target.exists():
+            registry.lock(target, names, names)
+            undone = "cut_at = null, revision = revision + 1"
+            target.run(f"update @.tables set {undone} where name = any ($1::text[])", array(names))
+        for name in known.keys() & names:
             target.run("update @.held set state = 'waiting' where stream = $1", table_stream(name))
-            registry.doubt(target, name, "its cutover was undone")
+            registry.doubt(target, name, "its cutover was undone", cause_known=True)
     return names

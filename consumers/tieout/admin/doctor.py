@@ -17,7 +17,7 @@ from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
 from tieout.reconcile import schedule
 from tieout.retry import summary
-from tieout.sources import capture, ddl
+from tieout.sources import capture, ddl, patterns
 from tieout.store import polls, registry, verdicts
 from tieout.tables import duration
 
@@ -118,7 +118,7 @@ def _target(config: Config) -> Found:
             yield "warning", "The target has fsync off, so a crash can corrupt it. Turn it on."
         if target.exists():
             known = registry.read(target)
-            for name, settings in wanted.expand(config, known).items():
+            for name, settings in patterns.expand(config, known).items():
                 if name not in known or known[name].spec.settings != settings:
                     yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
                 else:

@@ -11,9 +11,10 @@ from msgspec import Struct
 from tieout.admin import dlq, reconcile
 from tieout.config import Config
 from tieout.errors import ConfigError
+from tieout.guards import declared
 from tieout.messages import Change, kafka_key, key_text
 from tieout.pg.arrays import arrays
-from tieout.pg.db import Database, quote_all, source_of, target_of
+from tieout.pg.db import Database, quote_all, reader_of, target_of
 from tieout.reconcile import sides
 from tieout.reconcile.sides import Side
 from tieout.retry import summary
@@ -43,12 +44,12 @@ class Explanation(Struct):
 
 
 def explain(config: Config, name: str, key: Sequence[str], *, register: bool = True) -> Explanation:
-    with source_of(config) as source, target_of(config) as target:
+    with reader_of(config) as source, target_of(config) as target:
         if register and not config.kafka:
             reconcile.register(config, source, target)
         state.read(target)
         replica = registry.require(target, name)
-        table = replica.spec
+        table = declared.table(config, source, target, replica.spec)
         if not table.is_plain_table:
             raise ConfigError(f"Only a PostgreSQL table can be explained. For {name}, use: tieout reconcile {name}")
         if len(key) != len(table.key):

@@ -4,6 +4,7 @@ The outbox and the changelog still hold all that the target has not accounted fo
 it, delivers what is missing from those tables in order, and lets the inbox and the ledger drop what then comes twice.
 """
 
+from contextlib import nullcontext
 from uuid import UUID
 
 from tieout.admin import dlq, sql, wanted
@@ -12,7 +13,8 @@ from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
-from tieout.errors import ConfigError, Gap, TieoutError, counted
+from tieout.errors import Gap, TieoutError, counted
+from tieout.guards import history, identity
 from tieout.jobs import audit, inputs, watch
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
@@ -26,28 +28,43 @@ _REPUBLISH = 50
 
 
 def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False) -> None:
-    if config.kafka is None:
-        raise ConfigError("There is no stream to heal. Mend the replica with: tieout reconcile --repair")
-    cluster = Cluster(config)
     if config.target is None:
         with source_of(config) as source, source.locked("setup"):
-            _heal_publisher(first_stream(config, source), cluster, report)
+            _heal_publisher(first_stream(config, source), Cluster(config), report)
         return
-    with target_of(config) as target, target.locked("setup"):
+    with (
+        target_of(config) as target,
+        target.locked("setup"),
+        source_of(config) if config.source else nullcontext(target) as source,
+    ):
+        identity.require_unswapped(config, source, target)
         state.read(target)
-        cluster.brokers()
-        inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
-        create_polled_topic(config, cluster, report)
-        if not accept_loss:
-            _refuse_loss(config, cluster, target)
-        if config.captures:
-            with source_of(config) as source, source.locked("setup"):
-                _heal_own(config, app, source, target, cluster, report)
-        else:
-            _realign(config, cluster, target, report, restored=False)
+        identity.require_target(config, source, target)
+        replaced = identity.is_replaced(config, source, target)
+        for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
+            registry.doubt(target, name, "its source is another database than before", cause_known=False)
+        if config.kafka:
+            _heal_stream(config, app, source, target, report, accept_loss=accept_loss)
+        identity.remember_source(config, source, target)
         for name in registry.read(target):
-            registry.doubt(target, name, "the pipeline was healed")
+            registry.doubt(target, name, "the pipeline was healed", cause_known=True)
         state.lift(target, state.PIPELINE)
+
+
+def _heal_stream(
+    config: Config, app: App, source: Database, target: Database, report: Report, *, accept_loss: bool
+) -> None:
+    cluster = Cluster(config)
+    cluster.brokers()
+    inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
+    create_polled_topic(config, cluster, report)
+    if not accept_loss:
+        _refuse_loss(config, cluster, target)
+    if config.captures:
+        with source.locked("setup"):
+            _heal_own(config, app, source, target, cluster, report)
+    else:
+        _realign(config, cluster, target, report, restored=False)
 
 
 def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
@@ -73,7 +90,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
     streams = streams_of(config, source, [(table.settings, table.shape) for table in tables])
     # A row too large for Kafka stops a log's connector for good. A new slot skips it, and reconciliation brings it.
     stuck = [stream for stream in streams if stream.wal and stream.connect.status().state == "FAILED"]
-    restored = watch.rewound(source, target, config.own_topics) is not None
+    restored = watch.rewound(config, source, target) is not None
     state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
     for stream in streams:
         _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
@@ -81,6 +98,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
         for call in sql.table_calls(config, source, tables).values():
             ddl.run_ddl(source, call)
         _leap(config, source, target)
+        history.forget(source, target)
         report("move the source's versions past the target's")
     _realign(config, cluster, target, report, restored=restored)
     with Applier(config, app) as applier:
@@ -92,6 +110,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
             )
     health = capture.health(source)
     target.run("update @.pipeline set source = $1", health and health.identity)
+    identity.remember_target(config, source, target)
     for stream in streams:
         stream.start(cluster)
 
@@ -130,6 +149,7 @@ def _leap(config: Config, source: Database, target: Database) -> None:
         "tieout.outbox",
         "tieout.binary_outbox",
         "@.changelog",
+        "@.commits",
     ):  # a dump brings another cluster's numbers with it
         source.run(f"update {table} set xid = 3 where xid > pg_current_xact_id()::text::bigint")
     source.run(

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from tieout.admin.status import TableStatus
 from tieout.config import Config
+from tieout.guards import declared
 from tieout.pg.arrays import arrays
-from tieout.pg.db import Database, source_of
+from tieout.pg.db import Database, reader_of
 from tieout.reconcile import sides
 from tieout.store import registry, verdicts
 from tieout.store.verdicts import Bucket, Difference, Verdict
@@ -90,7 +91,8 @@ def in_bucket(config: Config, target: Database, verdict: Verdict, label: list[st
         return []
     table = registry.require(target, verdict.table).spec
     readable = table.source.origin == "catalog"  # any other kind of source is not asked
-    with source_of(config) if readable else contextlib.nullcontext(target) as source:
+    with reader_of(config) if readable else contextlib.nullcontext(target) as source:
+        table = declared.table(config, source, target, table) if readable else table
         for side in sides.both(table, source, target, 0)[0 if readable else 1 :]:
             by = [f"{side.values[name].sql}::text" for name in verdict.by[: len(label)] if name in side.values]
             found = side.db.column(side.by_keys(f"array[{', '.join(by)}]::text[]"), *arrays(keys, len(side.key)))

@@ -11,6 +11,7 @@ from tieout.admin import activity, conflicts
 from tieout.admin.status import SILENT_SECONDS, PartitionStatus, Status, TableStatus, age, judge_heartbeat, judge_target
 from tieout.config import Config
 from tieout.errors import Gap, Outage, TieoutError
+from tieout.guards import copies, identity
 from tieout.jobs import inputs, relay, watch
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
@@ -57,6 +58,10 @@ class Inspector:
                 now.clock_skew["source"] = _skew(self._source)
                 if config.captures:
                     self._read_source(now, self._source, target)
+                if target:
+                    identity.require(config, self._source, target)
+                    for schema in copies.find(config, self._source, target):
+                        now.add(f"copy {schema}", copies.trouble(schema))
         if self._cluster:
             with _reaching(now, "kafka"):
                 self._read_kafka(now, self._cluster, target, rows)

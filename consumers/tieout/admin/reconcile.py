@@ -15,14 +15,15 @@ from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, Halt
+from tieout.guards import claims, identity
 from tieout.jobs import audit, watch
 from tieout.pg import catalog, mapping
-from tieout.pg.db import Database
+from tieout.pg.db import Database, source_of
 from tieout.reconcile.table import Reconciler, Request
 from tieout.sources import logs, opening
 from tieout.store import registry, state, verdicts
 from tieout.store.verdicts import Verdict
-from tieout.tables import Settings
+from tieout.tables import Settings, Table
 
 _SHOWN_EVENTS = 10_000
 
@@ -53,6 +54,10 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
 
     Returns those of them that cannot be compared, with the reason.
     """
+    with target.transaction():
+        if target.exists():
+            state.migrate(target)
+        identity.require(config, source, target)
     unfit = {}
     if not config.tables:
         common = sorted(set(opening.table_names(config, source)) & set(catalog.table_names(target)))
@@ -67,6 +72,7 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
         replicas.sync(config, source if config.source else None, target, tables, unfit=unfit)
+        identity.remember_source(config, source, target)
     return unfit
 
 
@@ -93,12 +99,17 @@ def reconcile(
         source, target, obstacle = reconciler.source, reconciler.target, None
         unfit: dict[str, str] = {}
         if config.kafka:
+            identity.require_unswapped(config, source, target)
             state.read(target)
+            if not config.captures:
+                identity.require_source(config, source, target)
+                identity.remember_source(config, source, target)
             try:
                 if config.captures:
                     watch.check_source(config, source, target)
                 if config.source:
-                    watch.check_tables(source, target)
+                    with source_of(config) as writable:  # it takes a version for a table whose columns have changed
+                        watch.check_tables(writable, target)
             except Gap as gap:
                 obstacle = str(gap)
         else:
@@ -112,16 +123,20 @@ def reconcile(
             if name in known:
                 asked = request(target, name)
                 if asked.repair and not config.kafka:
-                    refusal = next(
-                        requirements.replica(target, known[name].spec.target, known[name].spec.settings), None
-                    )
-                    asked = msgspec.structs.replace(asked, refusal=refusal)
+                    asked = msgspec.structs.replace(asked, refusal=_refusal(target, known[name].spec))
                 verdict = reconciler.reconcile(name, report.run, asked, obstacle or unfit.get(name))
             else:
                 verdict = Verdict(report.run, name, datetime.now(UTC), "unverified", unfit[name])
             report.tables.append(verdict)
             on_verdict(verdict)
         return report
+
+
+def _refusal(target: Database, table: Table) -> str | None:
+    """Why a pipeline that only reconciles may not repair this table."""
+    for claim in claims.on(target, claims.read(target), table.target):
+        return f"Nothing was repaired. {claims.refusal(claim, table.target)}"
+    return next(requirements.replica(target, table.target, table.settings), None)
 
 
 def both_ways(config: Config, names: Sequence[str], request: Request, on_verdict: Callable[[Verdict], None]) -> Report:

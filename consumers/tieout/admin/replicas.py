@@ -8,19 +8,22 @@ import msgspec
 import psycopg
 
 from tieout.admin import requirements
-from tieout.admin.wanted import Wanted, expand
+from tieout.admin.wanted import Wanted
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.decode.records import envelope_decoder
 from tieout.errors import ConfigError, Drift
+from tieout.guards import claims
+from tieout.guards.claims import Claim
 from tieout.jobs import audit
 from tieout.messages import table_stream
 from tieout.pg import catalog, create, mapping
-from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.retry import is_outage, summary
 from tieout.sources import capture, logs
-from tieout.store import polls, registry, state
+from tieout.sources.patterns import expand
+from tieout.store import cutovers, polls, registry, state, verdicts
+from tieout.store.projection import live
 from tieout.store.registry import Replica
 from tieout.tables import Table
 
@@ -46,11 +49,14 @@ def sync(
     known = registry.read(target, removed=True)
     registry.lock(target, known, known)
     known = registry.read(target, removed=True)
+    cutovers.keep(target)
+    target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
+    taken = claims.read(target) if config.kafka else []  # comparing alone writes nothing
     for table in tables:
         if table.name in known and known[table.name].cut_at and not known[table.name].removed:
             continue  # the replica is its owners' to alter now
         with _blaming(table.name):
-            done += _sync_one(config, source, target, table, known.get(table.name), adopt=table.name in adopt)
+            done += _sync_one(config, source, target, table, known.get(table.name), taken, adopt=table.name in adopt)
     for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
         if not known[name].removed:
             registry.remove(target, known[name])
@@ -73,7 +79,14 @@ def _blaming(table: str) -> Iterator[None]:
 
 
 def _sync_one(
-    config: Config, source: Database | None, target: Database, table: Wanted, old: Replica | None, *, adopt: bool
+    config: Config,
+    source: Database | None,
+    target: Database,
+    table: Wanted,
+    old: Replica | None,
+    taken: list[Claim],
+    *,
+    adopt: bool,
 ) -> list[str]:
     name, done = table.name, []
     current = old if old and not old.removed else None
@@ -99,6 +112,7 @@ def _sync_one(
         _require_caught_up(config, source, target, name)
     if current:
         plan = _succeed(current.spec, plan, now)
+    plan = claims.stake(target, taken, plan)
     if new_epoch or (not current and table.settings.kind != "trigger"):
         plan = msgspec.structs.replace(plan, shaped_at=now)
     if current is None or plan != current.spec:
@@ -117,9 +131,12 @@ def _sync_one(
         if current and current.captured and created:
             registry.doubt(target, name, "its replica was made again")
         elif not (current and current.captured) and target.value(
-            f"select exists (select from {catalog.qualified(plan.target)})"
+            f"select exists (select from {catalog.qualified(plan.target)} t where {live(plan)})"
         ):
             registry.doubt(target, name, "its replica had rows before set-up")
+            keep = "update @.tables set load_run = coalesce(load_run, $2), revision = revision + 1 where name = $1"
+            run = target.value(f"{keep} returning load_run", name, verdicts.next_run(target))
+            done.append(f"keep the rows of {plan.target} that the first load replaces, for: {config.undo(run)}")
         registry.require(target, name).projection.check(target)
     target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)
     return done
@@ -149,7 +166,7 @@ def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
 
 def _plan(config: Config, source: Database | None, target: Database, table: Wanted, done: list[str]) -> Table:
     relation = catalog.require(target, table.settings.target or table.name)
-    if source and _same_table(source, target, table.relation, relation):
+    if source and table.relation.oid == relation.oid and catalog.is_one_database(source, target):
         raise ConfigError(
             f"{table.name} would be copied onto itself. Set `target` in [tables.{table.name}], or check target.dsn."
         )
@@ -181,11 +198,6 @@ def _succeed(old: Table, new: Table, now: int) -> Table:
         raise ConfigError(str(drift)) from None
 
 
-def _same_table(source: Database, target: Database, one: Relation, other: Relation) -> bool:
-    where = "select (pg_control_system()).system_identifier, pg_postmaster_start_time(), current_database()"
-    return one.oid == other.oid and source.rows(where) == target.rows(where)
-
-
 def remap(config: Config, target: Database, name: str) -> None:
     """Take a table's `columns` and `where` from the file, going by the source's columns as they were last seen."""
     state.read(target)
@@ -199,9 +211,13 @@ def remap(config: Config, target: Database, name: str) -> None:
             f"[tables.{name}] has changed in what is captured, and not only in its mapping. Run: tieout setup"
         )
     table = mapping.onto(name, settings, known.source, known.key, catalog.require(target, settings.target or name))
-    table = msgspec.structs.replace(table, former_names=known.former_names, shaped_at=known.shaped_at)
-    if table != known:
+    shared = known.shares_replica and table.filters_by_key
+    table = msgspec.structs.replace(
+        table, former_names=known.former_names, shaped_at=known.shaped_at, shares_replica=shared
+    )
+    if table != known and not old.cut_at:
         with target.transaction(), _blaming(name):
+            table = claims.stake(target, claims.read(target), table)
             registry.save(target, table, old)
             registry.require(target, name).projection.check(target)
             state.lift(target, table_stream(name))

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator
 import psycopg
 
 from tieout import pair
-from tieout.admin import rederive, replicas, requirements, sql, teardown, wanted
+from tieout.admin import losses, rederive, replicas, requirements, sql, teardown, wanted
 from tieout.admin.requirements import refuse
 from tieout.admin.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, TieoutError, nearest
+from tieout.guards import copies, identity
 from tieout.jobs import inputs, watch
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
@@ -25,10 +26,19 @@ log = logging.getLogger(__name__)
 
 
 class Setup:
-    def __init__(self, config: Config, report: Report, skip: Collection[str] = (), adopt: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        config: Config,
+        report: Report,
+        skip: Collection[str] = (),
+        adopt: Collection[str] = (),
+        *,
+        new_target: bool = False,
+    ) -> None:
         self.config = config
         self.report = report
         self.adopt = adopt
+        self.new_target = new_target
         ours = {"source": config.captures, "topics": config.kafka, "connector": config.has_connector}
         self.parts = {part for part, applies in ours.items() if applies} - set(skip)
         self.source = source_of(config) if config.source else None
@@ -51,7 +61,9 @@ class Setup:
                 return
             with contextlib.ExitStack() as undo:
                 if "source" in self.parts and self.source and self.cluster and not self.source.exists():
-                    undo.callback(self._take_back, self._absent_replicas(), self.cluster.names(f"{self.config.name}."))
+                    had_outbox = bool(self.source.value("select to_regclass('tieout.outbox')"))
+                    topics = self.cluster.names(f"{self.config.name}.")
+                    undo.callback(self._take_back, self._absent_replicas(), topics, had_outbox)
                 self._install()
                 undo.pop_all()
 
@@ -71,6 +83,8 @@ class Setup:
     def _check(self) -> list[str]:
         """Refuse whatever can be foreseen, and return what would be done in the target."""
         config, source, target = self.config, self.source, self.target
+        if target:
+            identity.require(config, source or target, target, new_target=self.new_target)
         if self.cluster:
             # Two services may subscribe to each other, and one of them must be first. `run` insists on the other.
             inputs.require_topics(
@@ -93,7 +107,11 @@ class Setup:
         if target:
             refuse(requirements.target_itself(target))
             steps = replicas.sync(config, source, target, self.tables, self.adopt)
+            steps += self._remove_copies(target)
         return steps
+
+    def _remove_copies(self, target: Database) -> list[str]:
+        return copies.remove(self.config, self.source, target) if self.source else []
 
     def _check_capture(self, source: Database) -> None:
         refuse(requirements.source_for_streaming(source, self.config))
@@ -181,6 +199,7 @@ class Setup:
         ):
             teardown.remove_stream(Stream(config, source, []), self.report, slot="source" in self.parts)
         if source and target and config.captures:
+            identity.remember_target(config, source, target)
             _confirm_capture(source, target)
         for name in remapped:
             self.report(f"rederive {rederive.rederive(config, name).done:,} keys of {name}")
@@ -224,6 +243,8 @@ class Setup:
                 state.migrate(target)
             before = registry.read(target) if self._had_state else {}
             steps = replicas.sync(self.config, self.source, target, self.tables, self.adopt)
+            steps += self._remove_copies(target)
+            identity.remember_source(self.config, self.source or target, target)
             if self.cluster:
                 absent = set(self.config.subscribed_topics) - set(self.cluster.topics(self.config.subscribed_topics))
                 inputs.follow_new(self.config, self.cluster, target, absent)
@@ -245,11 +266,13 @@ class Setup:
         names = [table.settings.target or table.name for table in self.tables]
         return [name for name in names if self.target and not catalog.find(self.target, name)]
 
-    def _take_back(self, new_tables: list[str], old_topics: Collection[str]) -> None:
+    def _take_back(self, new_tables: list[str], old_topics: Collection[str], had_outbox: bool) -> None:
         log.info("Set-up has failed, so what it did is being removed")
         skip = {"connector"} - self.parts
         with contextlib.suppress(TieoutError, psycopg.Error):  # the first error is the one to show
             teardown.remove(self.config, lambda _: None, skip=skip, keep_topics=old_topics, keep_state=self._had_state)
+            if self.source and not had_outbox:
+                teardown.remove_unused_outbox(self.config, self.source)
             if self.target and self._had_state:  # it goes back to what it was doing with no capture
                 self.target.run("update @.pipeline set source = null")
                 self.target.run(
@@ -263,19 +286,30 @@ class Setup:
                     self.target.run(f"drop table {catalog.qualified(relation.shape)}")
 
 
-def set_up(config: Config, report: Report, skip: Collection[str], adopt: Collection[str], *, dry_run: bool) -> None:
+def set_up(
+    config: Config,
+    report: Report,
+    skip: Collection[str],
+    adopt: Collection[str],
+    *,
+    dry_run: bool,
+    new_target: bool = False,
+) -> None:
     """Both directions. The way back is checked first where it can be, so that a refusal leaves nothing half done."""
-    forward, back = Setup(config, report, skip, adopt), pair.back(config)
+    forward, back = Setup(config, report, skip, adopt, new_target=new_target), pair.back(config)
+    trial = Setup(config, lambda _: None, skip, adopt, new_target=new_target)
     if back is None:
         for former in teardown.directions(config)[1:]:
-            Setup(config, lambda _: None, skip, adopt).run(dry_run=True)
-            if not dry_run:
-                with pair.from_behind():
+            trial.run(dry_run=True)
+            with pair.from_behind():
+                if lost := losses.of(former, skip):
+                    raise ConfigError(f"Removing `owners` would lose {lost}. Put them back until that is dealt with.")
+                if not dry_run:
                     teardown.remove(former, lambda _: None, skip=skip)
             report(f"remove {former.name} with its conflict log, since no table has `owners` any more")
         forward.run(dry_run=dry_run)
         return
-    Setup(config, lambda _: None, skip, adopt).run(dry_run=True)
+    trial.run(dry_run=True)
     with target_of(config) as target:
         checkable = all(catalog.find(target, name) for name in back.tables)
     with pair.from_behind():

@@ -5,7 +5,7 @@ from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError
 from tieout.pg import catalog, mapping
-from tieout.pg.db import Database, literal
+from tieout.pg.db import Database, literal, quote
 from tieout.sources import capture, ddl
 
 
@@ -35,6 +35,10 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
         requirements.refuse(requirements.outbox(outbox.shape) if outbox else ())
         script = ddl.script(config, "adopt_outbox.sql", outbox=catalog.qualified(outbox.shape) if outbox else "")
         calls[f"publish what is inserted into {outbox.shape if outbox else 'no outbox but ours'}"] = script
+    ordering = "select count(*) from pg_trigger where tgname = $1 and tgenabled = 'A'"
+    if source.value(ordering, f"{config.slot}_commit") != 2 * config.relays:
+        step = f"{'note' if config.relays else 'stop noting'} the order in which events commit, for the relay"
+        calls[step] = f"call {quote(config.capture_schema)}.order_commits({config.relays});\n"
     return calls
 
 
@@ -58,13 +62,14 @@ def install(config: Config, source: Database) -> str:
     )
 
 
-def uninstall(config: Config) -> str:
+def uninstall(config: Config, *, outbox: bool) -> str:
     slots = f"from pg_replication_slots where slot_name in ({literal(config.slot)}, {literal(config.wal_slot)})"
     first = (
         "-- Delete the connector first: tieout teardown --skip source\nselect "
         f"pg_drop_replication_slot(slot_name)\n{slots};\n\n"
     )
-    return _head(config, "Removes") + first + _transaction(ddl.script(config, "uninstall.sql"))
+    files = ("uninstall.sql", "uninstall_outbox.sql")[: 1 + outbox]
+    return _head(config, "Removes") + first + _transaction("".join(ddl.script(config, file) for file in files))
 
 
 def _transaction(script: str) -> str:

@@ -1,4 +1,4 @@
-"""`tieout teardown`: removes all that set-up made, except the replica tables."""
+"""`tieout teardown`: removes all that set-up made, except the replica tables, the outbox and the record of cutovers."""
 
 import contextlib
 from collections.abc import Collection
@@ -6,27 +6,57 @@ from collections.abc import Collection
 import msgspec
 
 from tieout import fence, pair
-from tieout.admin import inspector
+from tieout.admin import losses
 from tieout.admin.streams import Report, Stream
 from tieout.config import Config
-from tieout.errors import ConfigError, TieoutError
+from tieout.errors import ConfigError, TieoutError, counted
+from tieout.guards import identity
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.retry import wait_until
-from tieout.sources import capture, ddl
-from tieout.store import registry
+from tieout.sources import capture, ddl, logs
+from tieout.store import cutovers, registry, state
 
 
-def losses(config: Config) -> list[str]:
-    """What would be lost for good, for the person who must confirm."""
-    now = inspector.gather(config)
-    held, lag = sum(group.count for group in now.held), sum(partition.lag or 0 for partition in now.partitions)
-    return [
-        f"{count:,} {what}"
-        for count, what in ((held, "held messages"), (lag, "unread records, some or all of them heartbeats"))
-        if count
-    ]
+def refuse_harm(config: Config, skip: Collection[str], *, outbox: bool, accept_loss: bool) -> str:
+    """Raise before anything is removed. Returns what the person has agreed to lose."""
+    if config.source and config.target:
+        with source_of(config) as source, target_of(config) as target:
+            identity.require_unswapped(config, source, target)
+    lost = []
+    for direction in directions(config):
+        with pair.from_behind(direction):
+            _require_no_consumer(direction)
+            lost.append(losses.of(direction, skip))
+            if outbox and direction.captures and "source" not in skip:
+                lost.append(_lost_with_outbox(direction))
+    if (text := ", ".join(filter(None, lost))) and not accept_loss:
+        raise TieoutError(
+            f"Nothing was removed: there {'is' if text.startswith('1 ') else 'are'} {text}. Let `tieout run` deliver "
+            "them, and see `tieout status` for the rest. To give them up, add --accept-loss."
+        )
+    return text
+
+
+def _require_no_consumer(config: Config) -> None:
+    if config.target:
+        with target_of(config) as target:
+            if fence.consumers(target):
+                raise TieoutError("A consumer of this pipeline is running. Stop it first.")
+
+
+def _lost_with_outbox(config: Config) -> str:
+    """What the pipeline itself is owed has been counted. This is what was emitted since it was removed."""
+    with source_of(config) as source:
+        if not source.value("select to_regclass('tieout.outbox')"):
+            return ""
+        others = "select substr(name, 8) from tieout.pipelines where name not in ($1, '(none)')"
+        for other in source.column(others, config.slot):
+            raise ConfigError(f"The pipeline {other} streams the outbox too. Remove it first, or leave out --outbox.")
+        since = "coalesce((select accounted from tieout.pipelines where name = '(none)'), 0)"
+        count = 0 if source.exists() else source.value(f"select count(*) from tieout.events where xid >= {since}")
+    return counted(count, "undelivered event") if count else ""
 
 
 def directions(config: Config) -> list[Config]:
@@ -47,21 +77,45 @@ def remove(
     skip: Collection[str] = (),
     keep_topics: Collection[str] = (),
     keep_state: bool = False,
+    outbox: bool = False,
 ) -> None:
     with contextlib.ExitStack() as stack:
         target = stack.enter_context(target_of(config)) if config.target else None
-        if target and not keep_state and fence.consumers(target):
-            raise TieoutError("A consumer of this pipeline is running. Stop it first.")
+        if not keep_state:
+            _require_no_consumer(config)
         if config.captures:
-            _remove_capture(config, stack.enter_context(source_of(config)), report, skip, keep_topics)
+            source = stack.enter_context(source_of(config))
+            _hand_over(config, source)
+            _remove_capture(config, source, report, skip, keep_topics)
+            if outbox and "source" not in skip:
+                ddl.run_ddl(source, ddl.script(config, "uninstall_outbox.sql"))
+                report("remove the outbox and tieout.emit from the source")
         if config.kafka and "topics" not in skip and config.polled_topic not in keep_topics:
             cluster = Cluster(config)
             for name in cluster.topics([config.polled_topic]):
                 cluster.delete(name)
                 report(f"delete the topic {name}")
         if target and not keep_state and target.exists():
-            target.run(f"drop schema {quote(target.schema)} cascade")
+            with target.transaction():
+                state.migrate(target)
+                cutovers.keep(target)
+                target.run(f"drop schema {quote(target.schema)} cascade")
             report(f"drop the schema {target.schema} in the target; the replica tables keep their rows")
+
+
+def _hand_over(config: Config, source: Database) -> None:
+    """Leave word in the source of which events were delivered, so that a later pipeline is not owed them again."""
+    if source.exists():
+        logs.account(source, config, losses.delivered_below(config, source))
+        if ddl.installed_format(source, "outbox") == ddl.FORMAT:  # where a DBA removes the rest, or does not
+            source.run("update tieout.pipelines set target = null where name = $1", config.slot)
+
+
+def remove_unused_outbox(config: Config, source: Database) -> None:
+    """For the set-up that made it and then failed. The application may have found it meanwhile."""
+    used = "select exists (select from tieout.events) or exists (select from tieout.versions where part <> 'outbox')"
+    if source.value("select to_regclass('tieout.outbox')") and not source.value(used):
+        ddl.run_ddl(source, ddl.script(config, "uninstall_outbox.sql"))
 
 
 def remove_stream(stream: Stream, report: Report, *, slot: bool) -> None:

@@ -54,7 +54,7 @@ def _drain(config: Config, cluster: Cluster, target: Database | None) -> None:
     def behind() -> list[str]:
         rows = progress.read(target) if target else []
         ours = any(row.next_offset < ends.get((row.topic, row.partition), 0) for row in rows)
-        return [config.name] * ours + cluster.groups_behind(ends)
+        return [config.name] * ours + list(cluster.unread(ends))
 
     if not wait_until(lambda: not behind(), _DRAIN_SECONDS, 0.2):
         raise TieoutError(

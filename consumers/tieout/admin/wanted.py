@@ -1,8 +1,7 @@
 """The configuration's tables, as the source's catalog or their topics' messages describe them."""
 
 import contextlib
-import fnmatch
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -16,6 +15,7 @@ from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.sources import capture, opening
+from tieout.sources.patterns import expand, matches
 from tieout.sources.table import PostgresSource
 from tieout.store import registry
 from tieout.store.registry import Replica
@@ -33,28 +33,6 @@ class Wanted(msgspec.Struct):
         return mapping.source_side(self.name, self.settings, self.relation)[0]
 
 
-def expand(config: Config, names: Collection[str]) -> dict[str, Settings]:
-    """The configuration's tables, with each pattern replaced by those of `names` that it matches."""
-    named = {name: settings for name, settings in config.tables.items() if "*" not in name}
-    taken = set(map(catalog.split, named))
-    matched: dict[str, Settings] = {}
-    for name in names:
-        patterns = [pattern for pattern in config.tables if "*" in pattern and _matches(pattern, name)]
-        if patterns and catalog.split(name) not in taken:
-            settings = config.tables[patterns[0]]
-            if others := [pattern for pattern in patterns if config.tables[pattern] != settings]:
-                raise ConfigError(
-                    f"Both {patterns[0]!r} and {others[0]!r} match {name}. Narrow one, or list the table itself."
-                )
-            target = settings.target and settings.target.replace("*", catalog.split(name)[1])
-            matched[name] = msgspec.structs.replace(settings, target=target)
-    return matched | named
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return all(map(fnmatch.fnmatchcase, catalog.split(name), catalog.split(pattern)))
-
-
 def from_source(config: Config, source: Database) -> list[Wanted]:
     names, known = catalog.table_names(source), capture.captured(source)
     names = [
@@ -63,7 +41,7 @@ def from_source(config: Config, source: Database) -> list[Wanted]:
         if config.source is None or catalog.split(name) != catalog.split(config.source.outbox or "")
     ]
     for pattern in config.tables:
-        if "*" in pattern and not any(_matches(pattern, name) for name in names):
+        if "*" in pattern and not any(matches(pattern, name) for name in names):
             raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")
     tables = [
         Wanted(name, settings, capture.locate(source, name, settings, known))

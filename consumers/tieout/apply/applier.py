@@ -23,7 +23,7 @@ from tieout.pg import reactions
 from tieout.pg.arrays import arrays
 from tieout.pg.db import target_of
 from tieout.retry import is_outage, summary
-from tieout.store import archive, held, progress, registry, state
+from tieout.store import archive, held, markers, progress, registry, state
 from tieout.store.registry import Replica
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import UNTRACED, Trace
@@ -113,6 +113,8 @@ class Applier:
         def work(tx: Transaction) -> None:
             if batch.steps:
                 progress.advance(tx.db, batch.steps)
+                if ours := [m for m in batch.markers if m.at and m.record.topic() in self.config.own_topics]:
+                    markers.add(tx.db, ours)
             self.write(tx, batch, exclusive=not batch.steps)
 
         careful = self._wary > 0 and len(batch.messages) > _SMALL_BATCH
@@ -188,7 +190,8 @@ class Applier:
                 writer.truncate(truncate)
         for name, changes in sorted(batch.changes.items()):
             if writer := self._writer(tx, batch, changes):
-                writer.write(changes, batch.prepared.get(name))
+                with writer.keeping_replaced(changes) as sound:
+                    writer.write(sound, batch.prepared.get(name) if len(sound) == len(changes) else None)
         handled: list[RawEvent | Change] = [*self._changes_with_handlers(tx, batch), *batch.events]
         if handled:
             if tables:

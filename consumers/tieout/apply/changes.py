@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psycopg
 
@@ -16,6 +16,7 @@ from tieout.retry import is_outage, summary
 from tieout.store import registry
 from tieout.store.ledger import Guard
 from tieout.store.registry import Replica
+from tieout.store.replaced import Replaced
 
 Attempt = Callable[[list[Change]], None]
 
@@ -63,6 +64,16 @@ class TableWriter:
             tx.count(self.stream, "stale")
         else:
             tx.count(self.stream, "applied", len(self._isolate([truncate], attempt)))
+
+    @contextlib.contextmanager
+    def keeping_replaced(self, changes: list[Change]) -> Iterator[list[Change]]:
+        """Record the rows of someone else's that the block replaces. Yields the changes that are fit to write."""
+        if self.replica.load_run is None or self.tx.mode == "repair":
+            yield changes
+            return
+        replaced = Replaced(self.tx.db, self.replica, released=self.tx.mode == "release")
+        yield self._isolate(changes, replaced.look)
+        replaced.record()
 
     def write(self, changes: list[Change], prepared: Prepared | None) -> None:
         tx, offered, held_before = self.tx, len(changes), len(self.tx.holds)

@@ -39,7 +39,12 @@ class SharedWriter(TableWriter):
         if not self._table.settings.makes_rows:
             conflicts.add(self.tx.db, self._table.name, [_trespass(truncate, ROW, "truncate")])
         elif self._table.settings.pushes:
-            registry.doubt(self.tx.db.beside(self._partner.state_schema), self._table.name_across, "it was truncated")
+            registry.doubt(
+                self.tx.db.beside(self._partner.state_schema),
+                self._table.name_across,
+                "it was truncated",
+                cause_known=True,
+            )
         super().truncate(truncate)
 
     def write(self, changes: list[Change], prepared: Prepared | None) -> None:

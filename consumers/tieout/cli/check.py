@@ -45,11 +45,16 @@ def reconcile(
     tables: Annotated[list[str] | None, typer.Argument(metavar="TABLE", help="By default all, and the outbox.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Also mend what differs.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Ignore the lookback.")] = False,
-    allow_mass_delete: Annotated[
-        bool, typer.Option("--allow-mass-delete", help="Repair even if much of a table goes.")
+    allow_mass_change: Annotated[
+        bool,
+        typer.Option(
+            "--allow-mass-change",
+            "--allow-mass-delete",
+            help="Repair even if that deletes or overwrites much of a table.",
+        ),
     ] = False,
     undo: Annotated[
-        int | None, typer.Option(metavar="RUN", min=1, max=2**62, help="Put back the rows that this run repaired.")
+        int | None, typer.Option(metavar="RUN", min=1, max=2**62, help="Put back the rows that this run replaced.")
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
     json: Json = False,
@@ -79,7 +84,7 @@ def reconcile(
         from tieout.runtime.handlers import load_app
 
         app = load_app(loaded)
-    request = Request(repair, full, mass_delete=allow_mass_delete)
+    request = Request(repair, full, mass_change=allow_mass_change)
     report = reconcile.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
     if loaded.captures and not tables:
         with source_of(loaded) as source, target_of(loaded) as target:

@@ -23,6 +23,7 @@ class Part(enum.StrEnum):
 
 
 Skip = Annotated[list[Part] | None, typer.Option(help="A part that someone else looks after. May be repeated.")]
+Outbox = Annotated[bool, typer.Option("--outbox", help="Remove the outbox and tieout.emit too. Calls to it then fail.")]
 Wal = Annotated[bool, typer.Option("--wal", help="The second connector, which reads tables from the log.")]
 
 
@@ -56,30 +57,42 @@ def setup(
         list[str] | None,
         typer.Option(metavar="TABLE", help="Add the columns that this table has gained to its replica."),
     ] = None,
+    new_target: Annotated[
+        bool, typer.Option("--new-target", help="Fill another database than the pipeline has so far.")
+    ] = False,
 ) -> None:
     """Install triggers, replica tables, topics and the connector."""
     from tieout.admin.setup import set_up
 
     loaded = load(config)
     report = (lambda step: say(f"  would {step}")) if dry_run else did
-    set_up(loaded, report, skip or (), adopt or (), dry_run=dry_run)
+    set_up(loaded, report, skip or (), adopt or (), dry_run=dry_run, new_target=new_target)
     say("Nothing was changed." if dry_run else f"{loaded.name} is set up. If no consumer is running yet: tieout run")
 
 
 @commands.command()
-def teardown(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False, skip: Skip = None) -> None:
-    """Remove all that setup made, except the replica tables."""
+def teardown(
+    config: ConfigFile = DEFAULT_CONFIG,
+    yes: Yes = False,
+    skip: Skip = None,
+    outbox: Outbox = False,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on though there are undelivered events or dead letters.")
+    ] = False,
+) -> None:
+    """Remove all that setup made, except the replica tables and the outbox."""
     from tieout import pair
     from tieout.admin import teardown
 
     loaded = load(config)
-    if not yes:
-        losses = " and ".join(teardown.losses(loaded))
-        confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{losses and f', losing {losses}'}?", yes)
+    lost = teardown.refuse_harm(loaded, skip or (), outbox=outbox, accept_loss=accept_loss)
+    confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{lost and f', losing {lost}'}?", yes)
     for direction in reversed(teardown.directions(loaded)):
         with pair.from_behind(direction):
-            teardown.remove(direction, did, skip=skip or ())
+            teardown.remove(direction, did, skip=skip or (), outbox=outbox)
     say(f"{loaded.name} is removed.")
+    if loaded.captures and not outbox:
+        say("The outbox and tieout.emit stay. If the application does not use them: tieout teardown --outbox")
 
 
 @commands.command()
@@ -125,11 +138,11 @@ def sql_install(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 
 @sql.command("uninstall")
-def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG) -> None:
+def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG, outbox: Outbox = False) -> None:
     """Print the script that removes the pipeline from the source."""
     from tieout.admin import sql
 
-    print(sql.uninstall(load(config)), end="")
+    print(sql.uninstall(load(config), outbox=outbox), end="")
 
 
 @connector.command("print")

@@ -93,7 +93,7 @@ class Reconcile(Struct, frozen=True):
     schedule: str = "0 2 * * *"  # cron, an interval, or "never"
     timezone: str = "UTC"
     full_every: str = "7d"
-    repair: bool = True
+    repair: bool = True  # in a file that does not say, only where tieout is the replica's writer
     delete_unknown: bool = False
     settle: str = "5s"
     duty: typing.Annotated[float, Meta(gt=0, le=1)] = 0.5
@@ -150,6 +150,7 @@ class Config(Struct, frozen=True):
     tables: dict[str, Settings] = field(default_factory=dict)
     # These are no keys of the file.
     folder: str = "."  # where it is
+    file: str | None = None
     other_source: str | None = None  # source.dsn, if that is not PostgreSQL; `source` is then None
     is_back: bool = False  # this is the pipeline that carries two-way tables from the target to the source
 
@@ -233,6 +234,10 @@ class Config(Struct, frozen=True):
     @property
     def has_wal(self) -> bool:
         return any(table.kind == "wal" for table in self.tables.values())
+
+    def undo(self, run: int) -> str:
+        """The command that puts back what a run replaced."""
+        return f"tieout {'--back ' * self.is_back}reconcile --undo {run}"
 
     def wal_topic(self, table: Shape) -> str:
         """As Debezium names it."""

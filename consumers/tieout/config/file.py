@@ -14,7 +14,7 @@ from tieout.config import Config, Source, rules
 from tieout.errors import ConfigError, nearest
 from tieout.tables import Settings
 
-_NO_KEYS = ("folder", "other_source", "is_back")
+_NO_KEYS = ("folder", "file", "other_source", "is_back")
 _LARGEST_FILE = 1_000_000
 
 
@@ -30,7 +30,7 @@ def load(path: Path) -> Config:
     except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read as TOML: {error}.") from None
     try:
-        return parse(document, path.resolve().parent)
+        return msgspec.structs.replace(parse(document, path.resolve().parent), file=str(path.absolute()))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -47,6 +47,8 @@ def parse(document: dict[str, Any], folder: Path) -> Config:
         if config.connect or config.source != Source(config.source.dsn):
             raise ConfigError("Only a PostgreSQL source takes [connect], `relay`, `outbox` or `emitters`. Remove it.")
         config = msgspec.structs.replace(config, source=None, other_source=config.source.dsn)
+    if config.kafka is None and "repair" not in document.get("reconcile", {}):
+        config = msgspec.structs.replace(config, reconcile=msgspec.structs.replace(config.reconcile, repair=False))
     rules.hide_secrets(config)
     rules.check(config)
     return msgspec.structs.replace(config, folder=str(folder))

@@ -78,7 +78,7 @@ def compare() -> ResponseReturnValue:
 
 def repair() -> ResponseReturnValue:
     if request.method == "POST":
-        return _run("Repair", Request(True, "full" in request.form, mass_delete="mass_delete" in request.form))
+        return _run("Repair", Request(True, "full" in request.form, mass_change="mass_change" in request.form))
     name = request.args.get("table")
     latest = verdicts.latest(target()) if target().exists() else {}
     return render_template(

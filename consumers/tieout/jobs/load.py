@@ -10,9 +10,10 @@ from contextlib import closing
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
+from tieout.guards import declared
 from tieout.messages import table_stream
 from tieout.pg import catalog
-from tieout.pg.db import Database, source_of
+from tieout.pg.db import Database, reader_of
 from tieout.sources import logs, postgres
 from tieout.store import registry, state
 from tieout.store.registry import Replica
@@ -37,7 +38,8 @@ def load(
 ) -> None:
     """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
     name, rows = replica.name, replica.loaded_rows
-    expected, _ = catalog.estimate(source, replica.spec.source)
+    table = declared.table(applier.config, source, applier.db, replica.spec)
+    expected, _ = catalog.estimate(source, table.source)
     began = reported = time.monotonic()
 
     caution = 0  # chunks still to write without betting that their keys are new
@@ -59,8 +61,8 @@ def load(
 
     audited = state.read(applier.db).audited or 3
     seen = logs.Snapshot(f"{audited}:{audited}:")
-    reader = source_of(applier.config)  # its statement stays open from chunk to chunk
-    chunks = postgres.scan(reader, replica.spec, replica.load_cursor, replica.born)
+    reader = reader_of(applier.config)
+    chunks = postgres.scan(reader, table, replica.load_cursor, replica.born)
     with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
         for chunk in chunks:

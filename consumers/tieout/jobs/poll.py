@@ -22,6 +22,7 @@ from xxhash import xxh3_64_intdigest
 from tieout import fence
 from tieout.config import Config
 from tieout.errors import Outage, TieoutError, redact
+from tieout.guards import declared, identity
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import LARGEST_RECORD, Publisher
 from tieout.messages import NO_IMAGE, Change, Edit, StoredRecord, image_writer, log_version, table_stream
@@ -33,7 +34,7 @@ from tieout.sources import literals, opening
 from tieout.store import polls, registry, state
 from tieout.store.polls import Poll
 from tieout.store.registry import Replica
-from tieout.tables import is_mass_delete
+from tieout.tables import is_mass_change
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Poller:
         self.config, self.share, self.stop = config, share, stop
         self.cluster, self.publisher = Cluster(config), Publisher(config)
         self._sources: dict[int, tuple[object, Source]] = {}
+        self._checked: object = None  # the connection that is known to lead to the right source
 
     def run(self, source: Database, target: Database) -> None:
         """Poll each table that is due."""
@@ -68,7 +70,7 @@ class Poller:
                 error = f"The {halts[0].stream} is halted."
             else:
                 with opening.blaming(replica.name):
-                    _Round(self, target, replica, self._source(replica, source)).run()
+                    _Round(self, target, replica, self._source(replica, source, target)).run()
         except Exception as failure:
             if target.conn.closed or self.stop.is_set():
                 raise
@@ -85,12 +87,16 @@ class Poller:
             *(table_id, began, error and state.storable(redact(error)), replica.spec.settings.poll_interval),
         )
 
-    def _source(self, replica: Replica, db: Database) -> Source:
+    def _source(self, replica: Replica, db: Database, target: Database) -> Source:
+        if self._checked is not (conn := db.conn):
+            identity.require_source(self.config, db, target)
+            self._checked = conn
         spec, known = self._sources.get(replica.id, (None, None))
         if known is None or spec != replica.spec:
+            table = declared.table(self.config, db, target, replica.spec)
             if known:
                 known.close()
-            self._sources[replica.id] = (replica.spec, known := opening.of(self.config, replica.spec, db))
+            self._sources[replica.id] = (replica.spec, known := opening.of(self.config, table, db))
         return known
 
 
@@ -207,7 +213,7 @@ class _Round:
         further = not self._poll.spared or self._last_key != self._last_known
         complete = page.sealed or (self._last_known == self._poll.last_key and further)
         self._poll.last_key, self._poll.spared = self._last_key, absent
-        if complete and not is_mass_delete(absent, absent + self._rows):
+        if complete and not is_mass_change(absent, absent + self._rows):
             self._poll.spared = 0
             for keys in polls.absent(self._db, absent):
                 self._set_aside_deletes(keys, spool)
@@ -244,7 +250,7 @@ class _Round:
                 id = None if first else UUID(bytes=hashlib.md5(f"{salt} {key} {digest} {sent}".encode()).digest())
                 image = NO_IMAGE if values is None else msgspec.Raw(write(*values))
                 if len(image) > LARGEST_RECORD:
-                    registry.doubt(self._db, name, "a row is too large for Kafka")
+                    registry.doubt(self._db, name, "a row is too large for Kafka", cause_known=True)
                     continue
                 change = Change(1, "change", name, msgspec.Raw(key), version, id, image, at, edit=edit)  # type: ignore[arg-type]
                 yield StoredRecord(self._topic, f"{name}:{key}".encode(), _encode(change), headers)

@@ -7,7 +7,7 @@ from tieout import fence
 from tieout.config import Config
 from tieout.pg.db import Database
 from tieout.sources import logs
-from tieout.store import conflicts, inbox, registry
+from tieout.store import conflicts, inbox, markers, registry
 from tieout.tables import duration
 
 _INBOX_BATCH = 5_000
@@ -40,6 +40,11 @@ def prune(config: Config, source: Database | None, target: Database | None, stop
 
     keep = config.keep
     if source:
+        # Beats go first: a marker whose beat is left vouches that the messages after it are left too.
+        age = min(duration(keep.changelog), duration(keep.outbox))
+        needed = markers.lowest_needed(target) if target else None
+        drain(lambda: logs.prune_beats(source, age, needed))
+        drain(lambda: logs.prune_commits(source, config))
         drain(lambda: logs.prune_changelog(source, config, duration(keep.changelog)))
         drain(lambda: logs.prune_outbox(source, duration(keep.outbox), archive=keep.archive_outbox))
     if target and (reached := target.value("select coalesce(min(fence_at), max(reached_at)) from @.progress")):

@@ -35,8 +35,7 @@ _NEW = """(xid >= pg_snapshot_xmax($1::text::pg_snapshot)::text::bigint
 _CURSOR = """select coalesce(relayed::text, case when accounted > 0 then accounted || ':' || accounted || ':' end,
                              born::text, '3:3:') from tieout.pipelines where name = $1"""
 _SAVE = "update tieout.pipelines set relayed = $2::text::pg_snapshot where name = $1"
-_FENCE = """select last_value * is_called::int, clock_timestamp(), (select last_value * is_called::int from @.versions)
-            from @.fences"""
+_FENCE = "select fence, at, version from @.beats order by fence desc limit 1"
 
 
 class Relay:

@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterator
 
-import msgspec
-
 from tieout import fence
 from tieout.apply.applier import report_new_columns
 from tieout.config import Config
 from tieout.errors import ConfigError, Drift, Gap
+from tieout.guards import declared, history, identity
 from tieout.jobs.inputs import HEAL
 from tieout.messages import table_stream
 from tieout.pg import catalog, mapping
@@ -23,23 +22,25 @@ from tieout.tables import Settings, Table
 log = logging.getLogger(__name__)
 
 
-def rewound(source: Database, target: Database, topics: list[str]) -> str | None:
+def rewound(config: Config, source: Database, target: Database) -> str | None:
     """Why the source cannot have the history that the target has followed, if it cannot."""
     known = state.read(target).source
-    rows = [row for row in progress.read(target) if row.topic in topics]  # read first: the source only moves ahead
+    rows = [row for row in progress.read(target) if row.topic in config.own_topics]  # first: the source moves on
     health = capture.health(source)
     if health is None:
         return "The source has lost this pipeline's changelog and triggers."
-    if known and known != health.identity:
+    if (known and known != health.identity) or identity.is_replaced(config, source, target):
         return "The source has been restored, promoted or replaced."
-    if any(row.version > health.version or row.fence > health.fence for row in rows):
+    if any(row.version > health.version or row.fence > health.fence for row in rows) or history.is_lost(
+        config, source, target
+    ):
         return "The source has gone back in time, as after a restore, so new changes would lose to old ones."
     return None
 
 
 def check_source(config: Config, source: Database, target: Database) -> None:
     """Raise Gap unless the stream can carry on from where it is."""
-    if reason := rewound(source, target, config.own_topics):
+    if reason := rewound(config, source, target):
         raise Gap(f"{reason} First check that source.dsn is right. {HEAL}")
     logged = registry.marked_topics(target, config) != config.own_topics
     for slot in () if config.relays else (config.slot, config.wal_slot)[: 1 + logged]:
@@ -105,18 +106,13 @@ def check_tables(source: Database, target: Database, sound: dict[str, object] | 
 
 def _replan(source: Database, target: Database, replica: Replica, known: list[Captured]) -> Table:
     old = replica.spec
-    relation = capture.locate(source, old.name, old.settings, known)
-    if old.settings.exclude and not old.settings.topic:  # its capture sends only the columns that set-up named
-        named = {*old.source.names, *old.settings.exclude}
-        columns = tuple(column for column in relation.shape.columns if column.name in named)
-        relation.shape = msgspec.structs.replace(relation.shape, columns=columns)
-    new = mapping.plan(old.name, old.settings, relation, catalog.require(target, str(old.target)))
+    relation = declared.locate(source, old, known)
     if old.settings.kind == "wal":
         for problem in unloggable(old.name, old.settings, relation):
             raise Drift(problem)
-    if (new.source, new.target) == (old.source, old.target):
+    if declared.replan(target, old, relation, old.shaped_at) == old:
         return old
-    return mapping.succeed(old, new, capture.shaped_now(source, old.settings), accept_types=False)
+    return declared.replan(target, old, relation, capture.shaped_now(source, old.settings))
 
 
 def unloggable(name: str, settings: Settings, relation: Relation) -> Iterator[str]:
@@ -140,4 +136,9 @@ def note_storage(target: Database, replica: Replica, storage: str | None) -> Non
         with target.transaction():
             target.run("update @.tables set storage = $2 where id = $1", replica.id, storage)
             if replica.captured:
-                registry.doubt(target, replica.name, "its columns, files, partitions or triggers changed in the source")
+                registry.doubt(
+                    target,
+                    replica.name,
+                    "its columns, files, partitions or triggers changed in the source",
+                    cause_known=True,
+                )

@@ -150,18 +150,19 @@ class Cluster:
             return [member.client_id for member in described.members]
         return []
 
-    def groups_behind(self, ends: dict[Partition, int]) -> list[str]:
-        """Other live or recent consumer groups that read these partitions and have not got to these offsets."""
-        behind = []
+    def unread(self, ends: dict[Partition, int]) -> dict[str, dict[Partition, range]]:
+        """By each other live or recent consumer group of these partitions, the offsets below these that it lacks."""
+        behind = {}
         with self._asking():
             for group in self._admin.list_consumer_groups(request_timeout=_TIMEOUT).result().valid:
                 (answer,) = self._admin.list_consumer_group_offsets(
                     [ConsumerGroupTopicPartitions(group.group_id)]
                 ).values()
-                offsets = answer.result().topic_partitions
-                if any(at.offset < ends.get((at.topic, at.partition), at.offset) for at in offsets):
-                    behind.append(group.group_id)
-        return [group for group in behind if group != self._config.name]
+                offsets = {(at.topic, at.partition): at.offset for at in answer.result().topic_partitions}
+                spans = {at: range(offset, ends[at]) for at, offset in offsets.items() if offset < ends.get(at, offset)}
+                if spans and group.group_id != self._config.name:
+                    behind[group.group_id] = spans
+        return behind
 
 
 @contextlib.contextmanager

@@ -175,3 +175,9 @@ def estimate(db: Database, shape: Shape) -> tuple[int, int]:
         qualified(shape),
     )[0]
     return rows, size
+
+
+def is_one_database(one: Database, other: Database) -> bool:
+    """A physical copy has the same identifier, but not the same start."""
+    where = "select (pg_control_system()).system_identifier, pg_postmaster_start_time(), current_database()"
+    return one.rows(where) == other.rows(where)

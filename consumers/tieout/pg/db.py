@@ -285,6 +285,11 @@ def source_of(config: Config, settings: Mapping[str, str] | None = None) -> Data
     return Database(config.source.dsn, "source", config.capture_schema, settings)
 
 
+def reader_of(config: Config, settings: Mapping[str, str] | None = None) -> Database:
+    """The source, in a session that cannot write. Whatever reads its tables or runs the user's SQL there uses this."""
+    return source_of(config, {**(settings or {}), "default_transaction_read_only": "on"})
+
+
 def target_of(config: Config, settings: Mapping[str, str] | None = None, *, writes: bool = False) -> Database:
     if config.target is None:
         raise ConfigError('This needs a target. Add [target] with dsn = "...".')

@@ -240,7 +240,12 @@ def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Tabl
     former = {was: renamed.get(present, present) for was, present in old.former_names.items()} | renamed
     former = {was: present for was, present in former.items() if was not in new.source.names}
     reshaped = old.mapping != new.mapping or old.source.names != new.source.names
-    return msgspec.structs.replace(new, former_names=former, shaped_at=version if reshaped else old.shaped_at)
+    return msgspec.structs.replace(
+        new,
+        former_names=former,
+        shaped_at=version if reshaped else old.shaped_at,
+        shares_replica=old.shares_replica and new.filters_by_key,
+    )
 
 
 def _require_columns(table: str, setting: str, names: Iterable[str], known: Iterable[str]) -> None:

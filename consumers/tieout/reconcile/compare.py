@@ -4,6 +4,8 @@ Both sides are read at once, a page at a time, into temporary tables in the targ
 """
 
 import logging
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +70,8 @@ class Comparison:
             self._shift = None if settings.by else (len(keys) * _ROWS_PER_RANGE // rows).bit_length()
             self._pages = {side: side.even_pages(keys, rows) for side in sides}
         self._spooling = threading.Lock()
-        self.source_rows = self.target_rows = self.candidates = self.absent_in_source = 0
+        self.source_rows = self.target_rows = self.candidates = 0
+        self.extra = self.changed = 0  # of the candidates
 
     def run(self, *, existence: bool = True) -> None:
         """Without `existence`, a row that only one side has is no difference."""
@@ -113,7 +116,10 @@ class Comparison:
                  (where not source)"""
         ).rowcount
         work.run("drop table listed, buckets; create index on candidates (number)")
-        self.absent_in_source = work.value("select count(*) from candidates where source_hash is null")
+        in_replica = (
+            "select count(*) - count(source_hash), count(source_hash) from candidates where target_hash is not null"
+        )
+        self.extra, self.changed = work.rows(in_replica)[0]
 
     def _bucket(self, side: Side) -> str:
         if self._settings.by:
@@ -164,19 +170,14 @@ class Comparison:
                 raise
 
     def _pipe(self, db: Database, query: str, into: str) -> None:
-        spool = bytearray()
-
-        def flush() -> None:
+        """The statement ends before anything waits for the target, so that it never holds its lock for long."""
+        with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+            with db.conn.cursor().copy(db.text(f"copy ({query}) to stdout")) as rows:
+                for row in rows:
+                    spool.write(row)
+            spool.seek(0)
             with self._spooling, self._work.conn.cursor().copy(f"copy {into} from stdin".encode()) as copy:
-                copy.write(spool)
-            spool.clear()
-
-        with db.conn.cursor().copy(db.text(f"copy ({query}) to stdout")) as rows:
-            for row in rows:
-                spool += row
-                if len(spool) > _SPOOL_BYTES:
-                    flush()
-        flush()
+                shutil.copyfileobj(spool, copy)
 
     def pages(self) -> Iterator[list[Candidate]]:
         """The candidates that there are now. Those that `look_again` adds come with the next call."""

@@ -15,7 +15,7 @@ from tieout.reconcile.sides import Side, key_casts
 from tieout.sources import postgres
 from tieout.store import polls
 from tieout.store.ledger import REPAIRED
-from tieout.store.projection import image_of
+from tieout.store.projection import ROW_DIGEST, image_of
 from tieout.store.registry import Replica
 from tieout.tables import Table
 
@@ -135,7 +135,7 @@ def row_of(replica: Replica, expression: str) -> str:
 
 
 def digest_of(replica: Replica) -> str:
-    return row_of(replica, "md5(row(t.*)::text)")
+    return row_of(replica, ROW_DIGEST)
 
 
 def entry_of(replica: Replica) -> str:

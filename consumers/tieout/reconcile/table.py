@@ -17,30 +17,32 @@ from tieout import fence
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import TieoutError, counted
+from tieout.guards import declared, identity
 from tieout.messages import table_stream
 from tieout.pg import catalog
-from tieout.pg.db import source_of, target_of
+from tieout.pg.db import reader_of, target_of
 from tieout.pg.mapping import lookback_column
 from tieout.reconcile import sides as side_sql
 from tieout.reconcile.compare import Comparison, Pace, Stopped
 from tieout.reconcile.confirm import Confirmer, Diverged
+from tieout.reconcile.limit import Limit
 from tieout.reconcile.repair import Repairer
 from tieout.reconcile.sides import Side
 from tieout.reconcile.stage import Stage
 from tieout.retry import summary
 from tieout.source import Key
 from tieout.sources import opening
-from tieout.store import polls, registry, state, verdicts
+from tieout.store import polls, registry, replaced, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Difference, Verdict
-from tieout.tables import INTEGERS, NUMBERS, Table, duration, is_mass_delete
+from tieout.tables import INTEGERS, NUMBERS, Table, duration
 
 _MOST_REPORTED = 10_000
 _SHOWN_CHARACTERS = 100
 _SHOWN_COLUMNS = 20
 _LONGEST_AMOUNT = 2000
 _CUT_SHORT = (
-    "Nothing was repaired, since the last snapshot may have been cut short. If it is whole, add --allow-mass-delete."
+    "Nothing was repaired, since the last snapshot may have been cut short. If it is whole, add --allow-mass-change."
 )
 _READING = {"max_parallel_workers_per_gather": "0", "work_mem": "32MB"}
 
@@ -49,7 +51,7 @@ class Request(Struct, frozen=True):
     repair: bool = False
     full: bool = False
     delete_unknown: bool = True  # extra rows that tieout never wrote
-    mass_delete: bool = False
+    mass_change: bool = False
     duty: float = 1
     refusal: str | None = None  # why it may not repair after all
     keys: tuple[Key, ...] = ()  # only these rows
@@ -63,7 +65,7 @@ class Reconciler:
         self._stack = ExitStack()
         self.target = self._stack.enter_context(target_of(config, _READING))
         self._staging = self._stack.enter_context(target_of(config, _READING))
-        self.source = self._stack.enter_context(source_of(config, _READING)) if config.source else self._staging
+        self.source = self._stack.enter_context(reader_of(config, _READING)) if config.source else self._staging
         self._work = self._stack.enter_context(target_of(config, _READING))
         self._applier = self._stack.enter_context(Applier(config))
 
@@ -94,6 +96,10 @@ class Reconciler:
                     self.target.run(
                         "update @.tables set doubt = null where id = $1 and doubted_at < $2", replica.id, started_at
                     )
+                if verdict.complete and verdict.is_good and replica.load_run:  # every row is the source's now
+                    self.target.run(
+                        "update @.tables set load_run = null, revision = revision + 1 where id = $1", replica.id
+                    )
             return verdict
 
     def mend(self, name: str, keys: Sequence[Key]) -> Verdict:
@@ -103,7 +109,7 @@ class Reconciler:
             verdict = Verdict(verdicts.next_run(self.target), name, datetime.now(UTC), covered="those in question")
             if obstacle := self._obstacle(replica):
                 raise TieoutError(obstacle)
-            self._check(replica, verdict, Request(True, True, mass_delete=True, keys=tuple(keys), exact=True))
+            self._check(replica, verdict, Request(True, True, mass_change=True, keys=tuple(keys), exact=True))
             return verdict
 
     def _obstacle(self, replica: Replica) -> str | None:
@@ -124,6 +130,10 @@ class Reconciler:
         return since
 
     def _check(self, replica: Replica, verdict: Verdict, request: Request) -> None:
+        identity.require_source(self.config, self.source, self.target)
+        replica = msgspec.structs.replace(
+            replica, spec=declared.table(self.config, self.source, self.target, replica.spec)
+        )
         settings = replica.spec.settings
         if replica.spec.is_plain_table and (settings.kind != "poll" or settings.cursor):
             self._compare(replica, verdict, request, None)
@@ -134,7 +144,7 @@ class Reconciler:
             poll = polls.read(self.target).get(replica.id)
             stage = Stage(self._staging, replica.spec, source)
             stage.fill(poll, request.keys)
-            if poll and poll.spared and not request.mass_delete:
+            if poll and poll.spared and not request.mass_change:
                 request = msgspec.structs.replace(request, refusal=_CUT_SHORT)
             self._compare(replica, verdict, request, stage)
 
@@ -152,7 +162,7 @@ class Reconciler:
         )
         comparison.run(existence=table.compares_rows)
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
-        refusal = request.refusal or (_mass_delete(comparison) if request.repair and not request.mass_delete else None)
+        limit = Limit(comparison, cause_known=bool(self.config.kafka and replica.doubt and replica.cause_known))
         confirmer = Confirmer(self.config, replica, sides, self.stop, stage)
         repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
@@ -162,22 +172,29 @@ class Reconciler:
             kinds.update(one.kind for one in page)
             verdict.missing, verdict.changed, verdict.extra = kinds["missing"], kinds["changed"], kinds["extra"]
             verdict.differences += _differences(sides, page[: _MOST_REPORTED - len(verdict.differences)])
-            if request.repair and not refusal:
+            if request.repair and not request.refusal:
                 wanted = [
                     one for one in page if request.delete_unknown or one.kind != "extra" or one.version is not None
                 ]
                 spared += len(page) - len(wanted)
-                repairer.repair([one for one in wanted if table.settings.makes_rows or one.kind == "changed"])
+                wanted = [one for one in wanted if table.settings.makes_rows or one.kind == "changed"]
+                repairer.repair(wanted if request.mass_change else limit.admit(wanted))
                 verdict.repaired = repairer.repaired
+        for page in limit.waiting():
+            repairer.repair(page)
+            verdict.repaired = repairer.repaired
         verdict.differing_buckets, verdict.buckets = comparison.confirmed_buckets(_MOST_REPORTED)
         verdict.unconfirmed = confirmer.unconfirmed
-        if refusal and verdict.diverged:
+        if (refusal := request.refusal or limit.refusal) and verdict.diverged:
             verdict.notes.append(refusal)
         if spared:
             verdict.notes.append(
                 f"tieout leaves {counted(spared, 'extra row')} that it never wrote. "
                 "To delete such rows: tieout reconcile --repair"
             )
+        if replica.load_run and (lost := replaced.count(self.target, replica)):
+            undo = self.config.undo(replica.load_run)
+            verdict.notes.append(f"The first load replaced {counted(lost, 'row')}. To put them back: {undo}")
         if repairer.failure:
             verdict.notes.append(repairer.failure)
         if confirmer.unconfirmed:
@@ -196,16 +213,6 @@ class Reconciler:
 
     def _has_held(self, name: str) -> bool:
         return bool(self.target.value("select exists (select from @.held where stream = $1)", table_stream(name)))
-
-
-def _mass_delete(comparison: Comparison) -> str | None:
-    extra, rows = comparison.absent_in_source, comparison.target_rows
-    if is_mass_delete(extra, rows):
-        return (
-            f"Nothing was repaired, since that would delete {extra:,} of {rows:,} rows. "
-            "Check source.dsn; if they should go, add --allow-mass-delete."
-        )
-    return None
 
 
 def _beyond(tolerance: float, table: Table, sides: tuple[Side, Side], page: list[Diverged]) -> list[Diverged]:

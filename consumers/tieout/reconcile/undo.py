@@ -1,4 +1,4 @@
-"""Puts back the rows that a reconciliation repaired, unless they have changed since."""
+"""Puts back the rows that a repair or a first load replaced, unless they have changed since."""
 
 from datetime import UTC, datetime
 from uuid import UUID
@@ -14,7 +14,7 @@ from tieout.errors import ConfigError, Referenced, TieoutError, counted
 from tieout.messages import NO_IMAGE, Change
 from tieout.pg.arrays import array
 from tieout.reconcile.repair import digest_of, entry_of
-from tieout.store import registry, state, verdicts
+from tieout.store import registry, replaced, state, verdicts
 from tieout.store.ledger import REPAIRED, Guard
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
@@ -68,8 +68,8 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
         f"""select id, key, row_before::text, to_json(version_before), event_id_before, image_before
             from @.repairs r, lateral ({entry_of(replica)}) as l
             where run = $1 and table_name = $2 and id > $3 and not undone
-              and (l.version, l.event_id) = (r.version, '{REPAIRED}') and row_after is not distinct
-                from {digest_of(replica)}
+              and l.version = r.version and (l.event_id = '{REPAIRED}' or kind = '{replaced.KIND}')
+              and row_after is not distinct from {digest_of(replica)}
             order by id limit {_PAGE}""",
         run,
         replica.name,

@@ -16,11 +16,12 @@ from tieout.admin.status import Status
 from tieout.app import App, Sink
 from tieout.apply.applier import Applier
 from tieout.config import Config
-from tieout.errors import Halt, TieoutError
+from tieout.errors import ConfigError, Drift, Halt, TieoutError
+from tieout.guards import copies, history, identity
 from tieout.jobs import audit, inputs, load, poll, prune, relay, watch
 from tieout.kafka.cluster import Cluster
 from tieout.messages import table_stream
-from tieout.pg.db import Database, source_of, target_of
+from tieout.pg.db import Database, reader_of, source_of, target_of
 from tieout.process import mediator
 from tieout.reconcile import schedule
 from tieout.retry import summary, wait_until
@@ -81,7 +82,7 @@ class Jobs:
             relaying = relay.Relay(config, stop)
             self._spawn("relay", 0.002, lambda source, _: relaying.run(source), everywhere=True)
         for share in range(poll.WORKERS if config.polled_topics else 0):
-            self._spawn("poll", 0.05, poll.Poller(config, share, stop).run, everywhere=True)
+            self._spawn("poll", 0.05, poll.Poller(config, share, stop).run, everywhere=True, only_reads=True)
         for sink in self.app.sinks.values():
             self._spawn(f"sink {sink.name}", 0.5, functools.partial(self._dispatch, sink))
         if config.captures and config.target and not config.is_back:  # also for processes that are no longer declared
@@ -96,14 +97,16 @@ class Jobs:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def databases(self) -> tuple[Database, Database]:
+    def databases(self, *, only_reads: bool = False) -> tuple[Database, Database]:
         """Source and target. A pipeline that has only one gets it twice, and its jobs do not use the other."""
         config = self.config
-        first = source_of(config) if config.source else target_of(config)
+        first = (reader_of if only_reads else source_of)(config) if config.source else target_of(config)
         return first, target_of(config) if config.source and config.target else first
 
-    def _spawn(self, name: str, seconds: float, job: Job, *, everywhere: bool = False) -> None:
-        source, target = self.databases()
+    def _spawn(
+        self, name: str, seconds: float, job: Job, *, everywhere: bool = False, only_reads: bool = False
+    ) -> None:
+        source, target = self.databases(only_reads=only_reads)
 
         def loop() -> None:
             complaint, failures = None, 0
@@ -142,10 +145,17 @@ class Jobs:
         def pass_fence() -> None:
             fence.wait(self.config, target, fence.request(source), self.stop, expect_consumer=True)
 
+        refusals = []
         for replica in load.pending(target):
+            identity.require_source(self.config, source, target)
             watch.check_tables(source, target, self._sound)
-            with Applier(self.config) as applier:
-                load.load(applier, source, registry.require(target, replica.name), self.stop, pass_fence)
+            try:
+                with Applier(self.config) as applier:
+                    load.load(applier, source, registry.require(target, replica.name), self.stop, pass_fence)
+            except (ConfigError, Drift) as refusal:  # the other tables need not wait for this one
+                refusals.append(refusal)
+        if refusals and load.pending(target):
+            raise refusals[0]
 
     def watch(self, source: Database, target: Database) -> None:
         if any(halt.needs_heal for halt in state.halts(target)):
@@ -155,10 +165,14 @@ class Jobs:
                 inputs.verify(self.config, self._cluster, target)
                 if self.config.captures:
                     watch.check_source(self.config, source, target)
+                    history.settle(self.config, source, target)
+                identity.require(self.config, source, target)
                 if self.config.source:
                     if time.monotonic() > self._sound_until:  # a domain or a role can change too
                         self._sound, self._sound_until = {}, time.monotonic() + _SOUND_SECONDS
                     watch.check_tables(source, target, self._sound)
+                    for step in copies.remove(self.config, source, target):
+                        log.warning("Had to %s", step)
 
     def account(self, source: Database, target: Database) -> None:
         config = self.config

@@ -13,6 +13,7 @@ from tieout.admin import inspector, notify, reconcile, replicas
 from tieout.admin.status import Problem
 from tieout.config import Config
 from tieout.errors import ConfigError, Halt, counted, nearest
+from tieout.guards import identity
 from tieout.jobs import inputs, load
 from tieout.jobs.consume import Consumer
 from tieout.kafka.cluster import Cluster
@@ -166,6 +167,8 @@ class Pipeline:
         if config.kafka is None:
             reconcile.register(config, source, target)
             return
+        if not target.exists():
+            identity.require(config, source, target)
         if not (config.captures or config.tables):  # a subscriber has nothing else to set up
             inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
             state.migrate(target)
@@ -188,8 +191,8 @@ class Pipeline:
             self.jobs.watch(source, target)
         except Halt as halt:
             state.record(target, halt)
-        except Exception as error:
-            if not is_outage(error):  # the stream can be applied while the source is away
+        except Exception as error:  # the stream can be applied while the source is away or wrong
+            if not (is_outage(error) or isinstance(error, identity.WrongSource)):
                 raise
 
     def _catch_up(self, source: Database, target: Database) -> None:

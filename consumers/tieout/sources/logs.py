@@ -11,6 +11,7 @@ from tieout.config import Config
 from tieout.messages import Change, StoredRecord, event_record, kafka_key
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
+from tieout.pg.spool import detached, paged
 
 _PAGE = 20_000
 _PRUNE = 5_000
@@ -108,16 +109,23 @@ def read_changes(db: Database, config: Config, condition: str, *parameters: Any)
     """As the connector would have sent them, and in order."""
     select = f"select key, payload, id::text, table_name from @.changelog where {condition} order by version"
     topic = config.changes_topic
-    for key, payload, id, table in db.stream(select, *parameters):
+    for key, payload, id, table in _read(db, select, parameters):
         yield StoredRecord(topic, key.encode(), payload.encode(), [("id", id.encode()), ("table", table.encode())])
 
 
 def read_events(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
     select = f"""select aggregateid, payload, id::text, format::text, kind, aggregatetype, type, seq::text,
                         to_char(created_at, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), traceparent, route
-                 from tieout.events where {condition} order by events.seq"""
-    for key, payload, *headers in db.stream(select, *parameters):
+                 from tieout.events where {condition}
+                 order by (select max(place) from @.commits c where c.xid = events.xid) nulls first, events.seq"""
+    for key, payload, *headers in _read(db, select, parameters):
         yield event_record(config.events_topic, key, payload, headers)
+
+
+def _read(db: Database, select: str, parameters: Sequence[Any]) -> Iterator[Any]:
+    """The second column is a message."""
+    for page in detached(paged(db.stream(select, *parameters), _PAGE, lambda row: len(row[1] or ""))):
+        yield from page
 
 
 def account(db: Database, config: Config, xid: int) -> None:
@@ -140,6 +148,22 @@ def prune_changelog(db: Database, config: Config, age: timedelta) -> int:
                          large as (delete from @.oversize where version in (select version from gone))
                     select count(*) from gone"""
     return int(db.value(statement, age, config.slot))
+
+
+def prune_beats(db: Database, age: timedelta, needed: int | None) -> int:
+    """The newest stays, and so do those from `needed` on."""
+    return db.run(
+        f"""delete from @.beats where at < now() - $1 and fence in (
+                select fence from @.beats where fence < least($2, (select max(fence) from @.beats))
+                order by fence limit {_PRUNE})""",
+        age,
+        needed,
+    ).rowcount
+
+
+def prune_commits(db: Database, config: Config) -> int:
+    done = "select ctid from @.commits where xid < (select accounted from tieout.pipelines where name = $1)"
+    return db.run(f"delete from @.commits where ctid = any (array({done} limit {_PRUNE}))", config.slot).rowcount
 
 
 def prune_outbox(db: Database, age: timedelta, *, archive: bool) -> int:

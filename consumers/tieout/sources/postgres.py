@@ -10,9 +10,10 @@ from tieout.messages import Change, image_writer
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
+from tieout.pg.spool import detached
 from tieout.tables import Table
 
-_PAGE_CHUNKS = 10  # one statement reads about this many chunks, so none runs for long
+_FIRST_ROWS = 1000  # until the size of a row is known
 _CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 6_000_000
 
@@ -21,19 +22,19 @@ def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) 
     """Every row past the key `after`, in key order, in chunks of bounded size."""
     key = quote_all(table.source.key_order)
     places = [table.key.index(name) + 1 for name in table.source.key_order]
-    limit = _CHUNK_ROWS
+    limit = min(_FIRST_ROWS, _CHUNK_ROWS)
     while True:
         past = f"where ({key}) > ({', '.join(f'${place}' for place in places)})" if after else ""
         select = (
             f"select {quote_all(table.source.names)} from {qualified(table.source)} {past} order by {key} limit {limit}"
         )
-        chunks = 0
-        for chunk in _chunks(table, db.literals().stream(db.text(select), after or None, size=100), version):
-            after, chunks = chunk[-1].key, chunks + 1
+        rows = size = 0
+        for chunk in detached(_chunks(table, db.literals().stream(db.text(select), after or None, size=100), version)):
+            after, rows, size = chunk[-1].key, rows + len(chunk), size + sum(len(change.raw) for change in chunk)
             yield chunk
-        if not chunks:
+        if not rows:
             return
-        limit = max(100, min(limit * _PAGE_CHUNKS // chunks, _CHUNK_ROWS * _PAGE_CHUNKS))
+        limit = max(1, min(int(0.9 * _CHUNK_BYTES * rows / size), _CHUNK_ROWS))  # one chunk needs no temporary file
 
 
 def fetch(
@@ -51,7 +52,7 @@ def fetch(
     )
     select = f"select found.*, _place from (select {keys}) as wanted, lateral ({row}) as found"
     parameters = arrays([(*key, seen, place) for place, (key, seen) in enumerate(wanted)], 0)
-    yield from _chunks(table, db.literals().stream(db.text(select), parameters, size=100), None)
+    yield from detached(_chunks(table, db.literals().stream(db.text(select), parameters, size=100), None))
 
 
 def _chunks(table: Table, rows: Iterable[Any], version: int | None) -> Iterator[list[Change]]:

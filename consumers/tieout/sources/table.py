@@ -7,13 +7,13 @@ from tieout.errors import ConfigError
 from tieout.pg import catalog
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.db import Database, quote, quote_all
+from tieout.pg.spool import detached, paged
 from tieout.source import Key, Page, Row
 from tieout.sources.cursor import Bound, Clock, CursorSource
 from tieout.sources.literals import literal
 from tieout.tables import Settings, Shape
 
 _PAGE_ROWS = 10_000
-_PAGE_BYTES = 6_000_000
 # Anyone may see that a transaction is open. When it began is shown only to its own role and to pg_read_all_stats.
 _OPEN = """
 select l.virtualxid, xact_start from pg_locks l join pg_stat_activity using (pid)
@@ -95,18 +95,9 @@ class PostgresSource(CursorSource):
         return f"age(xmin) <= age('{self._settled[1] & 0xFFFFFFFF}'::xid)" if self._settled and known else "true"
 
     def _pages(self, select: str, parameters: list[Any], names: list[str]) -> Iterator[list[Row]]:
-        page: list[Row] = []
-        size = 0
         rows = self._db.literals().stream(self._db.text(select), parameters or None, size=100)
-        # The reader of a change table runs other statements between our pages, and its rows are small.
-        for row in list(rows) if self.settings.changes and names != self._shape.names else rows:
-            page.append(dict(zip(names, row, strict=True)))
-            size += sum(map(len, filter(None, row)))
-            if len(page) == _PAGE_ROWS or size > _PAGE_BYTES:
-                yield page
-                page, size = [], 0
-        if page:
-            yield page
+        for page in detached(paged(rows, _PAGE_ROWS, lambda row: sum(map(len, filter(None, row))))):
+            yield [dict(zip(names, row, strict=True)) for row in page]
 
     def fetch(self, keys: Sequence[Key]) -> Iterable[Row]:
         wanted = unnest([self._shape.column(name).base for name in self.key], [f"_{n}" for n in range(len(self.key))])

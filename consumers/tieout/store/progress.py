@@ -11,6 +11,7 @@ from tieout.errors import Outage
 from tieout.messages import Partition
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database
+from tieout.store import markers
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def begin(db: Database, topic: str, topic_id: str, offsets: dict[int, int]) -> N
 
 def forget(db: Database, topic: str) -> None:
     db.run("delete from @.progress where topic = $1", topic)
+    markers.clear(db, topic)
 
 
 def move(db: Database, at: Partition, offset: int) -> None:

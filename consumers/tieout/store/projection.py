@@ -16,6 +16,8 @@ from tieout.tables import INTEGERS, NUMBERS, Column, Table
 
 Columns = tuple[str, ...]
 
+ROW_DIGEST = "md5(row(t.*)::text)"  # by which an undo knows that a row has not changed since
+
 
 class Rows(msgspec.Struct):
     """Statement parameters for a set of changes."""
@@ -171,7 +173,7 @@ class Projection:
 
     def _delete(self, keys: str) -> str:
         if not self._mark:
-            return f"delete from {self._target} t using ({keys}) s where {self._same_key}"
+            return f"delete from {self._target} t using ({keys}) s where {self._same_key} and {live(self.table)}"
         mark = quote(self.table.settings.mark_deleted or "")
         return (
             f"update {self._target} t set {mark} = {self._mark} from ({keys}) s where {self._same_key} "
@@ -274,10 +276,20 @@ def image_of(names: Sequence[str]) -> str:
 
 
 def live(table: Table) -> str:
-    """The condition that a row `t` of the replica is not marked as deleted."""
-    if not (mark := table.settings.mark_deleted):
-        return "true"
-    return f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}"
+    """The condition that a row `t` of the replica is this pipeline's, and is not marked as deleted."""
+    tests = ["true"]
+    if mark := table.settings.mark_deleted:
+        tests.append(f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}")
+    if table.shares_replica:
+        tests.append(f"exists (select from {keys_wanted(table, ['t.' + quote(name) for name in table.target_key])})")
+    return " and ".join(tests)
+
+
+def keys_wanted(table: Table, key: Sequence[str]) -> str:
+    """The end of a query that finds one row if a `where` on the key alone takes this key of the replica."""
+    pairs = zip(key, table.key_columns, strict=True)
+    columns = ", ".join(f"{value}::{origin.base} as {quote(origin.name)}" for value, origin in pairs)
+    return f"lateral (select {columns}) as {quote(table.source.name)} where ({table.settings.where}\n)"
 
 
 def _literals(width: int) -> str:

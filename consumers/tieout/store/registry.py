@@ -37,6 +37,8 @@ class Replica(msgspec.Struct, dict=True):
     unknown: list[str]
     removed: bool
     cut_at: datetime | None = None
+    cause_known: bool | None = None
+    load_run: int | None = None
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -123,7 +125,8 @@ def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None
         changed = "spec = $2, key_types = $3, input_types = $4, unknown = '{}', revision = revision + 1"
         db.run(f"update @.tables set {changed} where name = $1", *described)
         if (old.spec.source.columns, old.spec.recipe) != (table.source.columns, table.recipe):
-            doubt(db, table.name, "its columns or their mapping changed")
+            same_replica = str(old.spec.target) == str(table.target)
+            doubt(db, table.name, "its columns or their mapping changed", cause_known=same_replica)
         if key_types != old.key_types:
             Ledger(old.id, key_types, table.settings.kind).retype(db)
         return
@@ -147,14 +150,20 @@ def remove(db: Database, replica: Replica) -> None:
     db.run("delete from @.verdicts where table_name = $1", replica.name)
 
 
-def doubt(db: Database, name: str, reason: str) -> None:
-    """Make a table unverified until a full reconciliation that starts after this. With no source, none ever could."""
+def doubt(db: Database, name: str, reason: str, *, cause_known: bool | None = None) -> None:
+    """Make a table unverified until a full reconciliation that starts after this. With no source, none ever could.
+
+    `cause_known` is true if the reason would explain any number of differences, so that a repair need not ask. It is
+    false if the source itself may be the wrong one, which no later reason outweighs.
+    """
     db.run(
-        """update @.tables set doubt = $2, doubted_at = clock_timestamp()
+        """update @.tables set doubt = $2, doubted_at = clock_timestamp(),
+               cause_known = case when doubt is null then $3 else coalesce(cause_known and $3, cause_known, $3) end
            where name = $1 and spec #>> '{source,origin}' in ('catalog', 'source') and cut_at is null
              and (spec #>> '{settings,sink}' is null or spec #>> '{settings,capture}' <> 'trigger')""",
         name,
         reason,
+        cause_known,
     )
 
 
@@ -168,7 +177,7 @@ def restart(db: Database, name: str, version: int, reason: str) -> None:
         name,
         version,
     )
-    doubt(db, name, reason)
+    doubt(db, name, reason, cause_known=True)
 
 
 def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:

@@ -24,6 +24,8 @@ class State(msgspec.Struct):
     unfit: dict[str, str]
     scheduled_at: datetime
     inbox_horizon: datetime | None
+    source_database: str | None
+    source_xid: int | None
 
 
 class Halted(msgspec.Struct):

@@ -1,0 +1,103 @@
+"""Who writes each table of the target. A table has one pipeline, and none once it has been cut over."""
+
+from datetime import datetime
+
+import msgspec
+
+from tieout.errors import ConfigError
+from tieout.pg import catalog, reactions
+from tieout.pg.db import Database, quote
+from tieout.store import registry, state
+from tieout.store.projection import keys_wanted
+from tieout.tables import Shape, Table
+
+# Only a plain table is read, since a view could run someone else's code as us.
+_LISTS = """
+select nspname::text, pg_has_role(pg_get_userbyid(nspowner), current_user, 'member')
+from pg_namespace n join pg_class c on (relnamespace, relname, relkind) = (n.oid, 'tables', 'r')
+where nspname ~ '^tieout_(state|cutover)_' and has_schema_privilege(n.oid, 'usage')
+  and has_any_column_privilege(c.oid, 'select')
+  and (nspname ~ '^tieout_cutover_'
+       or exists (select from pg_class where (relnamespace, relname, relkind) = (n.oid, 'progress', 'r')))
+"""
+_CLAIMS = """
+select to_json(claim) from (
+    select $1::text as schema, $2::boolean as trusted, spec as table, cut_at, c.oid::bigint as oid
+    from (select spec, {}) as listed
+    join pg_namespace n on nspname = spec #>> '{{target,schema}}'
+    join pg_class c on relnamespace = n.oid and relname = spec #>> '{{target,name}}') as claim
+"""
+# A pipeline that only reconciles follows no topic, and claims nothing.
+_STREAMED = "cut_at from @.tables where cut_at is not null or not removed and exists (select topic from @.progress)"
+
+
+class Claim(msgspec.Struct):
+    schema: str
+    trusted: bool  # its role has all the rights of ours, so its `where` is safe to run
+    table: Table
+    cut_at: datetime | None
+    oid: int
+
+    @property
+    def pipeline(self) -> str:
+        return self.schema.split("_", 2)[2]
+
+
+def read(target: Database) -> list[Claim]:
+    """The tables that other pipelines write, and those that any has cut over."""
+    claims: list[Claim] = []
+    for schema, trusted in target.rows(_LISTS):
+        listed = _STREAMED if schema.startswith("tieout_state_") else "cut_at from @.tables"
+        found = target.beside(schema).column(_CLAIMS.format(listed), schema, trusted)
+        claims += [claim for claim in msgspec.convert(found, list[Claim]) if claim.cut_at or schema != target.schema]
+    return claims
+
+
+def on(target: Database, claims: list[Claim], replica: Shape) -> list[Claim]:
+    """Those on this table, on one of its partitions, or on a table of which it is one."""
+    if not claims:
+        return []
+    below, above = reactions.with_partitions("$1::regclass::oid"), "select relid::oid from pg_partition_ancestors($1)"
+    oids = target.value(f"select {below} || array({above})", catalog.qualified(replica))
+    return [claim for claim in claims if claim.oid in oids]
+
+
+def refusal(claim: Claim, replica: Shape) -> str:
+    if claim.cut_at:
+        return (
+            f"{replica} was cut over on {claim.cut_at:%Y-%m-%d}, and copying to it would revert its master's edits. "
+            f"Take it out of tieout.toml. To give those edits up, run this for the pipeline {claim.pipeline}: "
+            f"tieout cutover --undo {claim.table.name}"
+        )
+    return (
+        f"The pipeline {claim.pipeline} writes {claim.table.target} already, and the two would overwrite each other's "
+        "rows. Choose another `target`, or give each a `where` on the key alone that leaves out the other's keys."
+    )
+
+
+def stake(target: Database, claims: list[Claim], table: Table) -> Table:
+    """Refuse a replica that is someone else's. Where the two can share it, each is kept to its own rows from now on."""
+    for claim in on(target, claims, table.target):
+        if claim.cut_at or not (claim.trusted and _are_apart(target, table, claim.table)):
+            raise ConfigError(refusal(claim, table.target))
+        state.read(theirs := target.beside(claim.schema))
+        if not claim.table.shares_replica:
+            other = registry.require(theirs, claim.table.name)
+            registry.save(theirs, msgspec.structs.replace(other.spec, shares_replica=True), other)
+        table = msgspec.structs.replace(table, shares_replica=True)
+    return table
+
+
+def _are_apart(target: Database, one: Table, other: Table) -> bool:
+    """Whether PostgreSQL's planner can prove that no key passes both filters."""
+    if not (one.filters_by_key and other.filters_by_key and set(one.target_key) == set(other.target_key)):
+        return False
+    # Each filter sees the key under its own source's names, and no other column.
+    names = {name: f"_{number}" for number, name in enumerate(one.target_key)}
+    columns = ", ".join(f"{quote(name)} as {alias}" for name, alias in names.items())
+    rows = f"select {columns} from {catalog.qualified(one.target)}"
+    for table in (one, other):
+        rows = f"select _row.* from ({rows}) as _row, {keys_wanted(table, [names[name] for name in table.target_key])}"
+    target.run("set local constraint_exclusion = on")
+    (plan,) = target.value(f"explain (format json) {rows}")
+    return bool(plan["Plan"].get("One-Time Filter") == "false")

@@ -1,0 +1,77 @@
+"""Notices a source that has been put back in time, however far its counters have run on since.
+
+The source keeps a row in `beats` for each fence, and the target a row for each marker that Kafka brought it. A marker
+that the source does not remember comes from a history that it has lost.
+"""
+
+import itertools
+from datetime import datetime
+
+from tieout.config import Config
+from tieout.decode.records import decode
+from tieout.kafka import sample
+from tieout.messages import Change, RawEvent
+from tieout.pg.arrays import arrays
+from tieout.pg.db import Database
+from tieout.retry import wait_until
+from tieout.store import markers
+from tieout.store.markers import Marker
+
+_COMMIT_SECONDS = 3  # the log can be read a moment before other sessions see the commit
+
+
+def is_lost(config: Config, source: Database, target: Database) -> bool:
+    """Whether the target has applied messages that the source no longer has. Writes nothing."""
+    return not _remembered(config, source, markers.oldest(target))
+
+
+def settle(config: Config, source: Database, target: Database) -> None:
+    """Drop the markers that the source remembers, so that they need not be checked again."""
+    if _remembered(config, source, seen := markers.oldest(target)):
+        markers.forget(target, seen)
+
+
+def _remembered(config: Config, source: Database, seen: list[Marker]) -> bool:
+    starts: dict[int, datetime | None] = {}  # by fence, when the server had started
+
+    def all_known() -> bool:
+        starts.update(
+            source.rows(
+                """select fence, started from unnest($1::bigint[], $2::timestamptz[]) as marker (fence, at)
+                   left join @.beats using (fence, at)
+                   where fence >= (select min(fence) from @.beats)""",  # older ones are pruned, or from before a heal
+                *arrays(list({(marker.fence, marker.at) for marker in seen}), 2),
+            )
+        )
+        return None not in starts.values()
+
+    if seen and not wait_until(all_known, _COMMIT_SECONDS, 0.2):
+        return False
+    # A source that went back by less than a heartbeat has lost no marker. But it has been restarted.
+    for before, after in itertools.pairwise(seen):
+        was, now = starts.get(before.fence), starts.get(after.fence)
+        in_a_row = (before.topic, before.partition) == (after.topic, after.partition)
+        if in_a_row and was and now and was < now and not _has_last_message(config, source, before, after.offset, now):
+            return False
+    return True
+
+
+def _has_last_message(config: Config, source: Database, marker: Marker, end: int, restart: datetime) -> bool:
+    """Whether the source has the last message that it wrote between a marker and its restart."""
+    last = None
+    for records in sample.read(config, {(marker.topic, marker.partition): range(marker.offset + 1, end)}):
+        sent = [m for m in decode(records) if isinstance(m, Change | RawEvent) and m.event_id and m.kind != "marker"]
+        if not (earlier := [message for message in sent if message.at and message.at < restart]) and sent:
+            break
+        last = earlier[-1] if earlier else last
+    if last is None:
+        return True
+    table = "tieout.events" if isinstance(last, RawEvent) else "@.changelog"
+    return bool(source.value(f"select true from {table} where id = $1 order by xid desc limit 1", last.event_id))
+
+
+def forget(source: Database, target: Database) -> None:
+    """Go on from the source as it is. Markers from before now may still be in Kafka, and prove nothing."""
+    with source.transaction():
+        source.run("delete from @.beats where fence < $1", source.value("select @.fence()"))
+    markers.clear(target)

@@ -1,0 +1,81 @@
+"""Which two databases a pipeline belongs to. A DSN that leads to any other is refused."""
+
+import re
+
+from tieout.config import Config
+from tieout.errors import ConfigError
+from tieout.pg.db import Database
+from tieout.store import state
+
+# A copy from a dump has another cluster or another OID. One from the files has fewer transactions.
+_DATABASE = """
+select concat((pg_control_system()).system_identifier, '/', oid), pg_snapshot_xmax(pg_current_snapshot())::text::bigint
+from pg_database where datname = current_database()
+"""
+_HEAL = "Check source.dsn. If the source has moved or been restored, run: tieout heal"
+
+
+class WrongSource(ConfigError):
+    """Nothing may be read from it until `tieout heal` has accepted it."""
+
+
+def _identify(config: Config, source: Database) -> tuple[str | None, int]:
+    """The source, and its next transaction's number. Of any but PostgreSQL, only the address is known."""
+    if config.source:
+        found: tuple[str, int] = source.rows(_DATABASE)[0]
+        return found
+    if url := config.other_source or (config.odata and config.odata.url):
+        return re.sub(r"^[^/]*//(.*@)?|/*(\?.*)?$", "", url).lower(), 0  # without the driver, login and options
+    return None, 0
+
+
+def is_replaced(config: Config, source: Database, target: Database) -> bool:
+    """Whether the source is another database than before, and not the same one at another point of its history."""
+    known, (now, _) = state.read(target).source_database, _identify(config, source)
+    return bool(known and now and known != now)
+
+
+def require_source(config: Config, source: Database, target: Database) -> None:
+    if is_replaced(config, source, target):
+        raise WrongSource(f"The source is not the database that {config.name!r} has been reading. {_HEAL}")
+    # The target is read first, since the source only moves ahead. With capture, `history` knows better.
+    if config.source and not config.captures and (state.read(target).source_xid or 0) > _identify(config, source)[1]:
+        raise WrongSource(f"The source is behind where {config.name!r} last saw it, as an old copy would be. {_HEAL}")
+
+
+def remember_source(config: Config, source: Database, target: Database) -> None:
+    """For a caller that has checked the source, or has been told to accept it."""
+    target.run("update @.pipeline set source_database = $1, source_xid = $2", *_identify(config, source))
+
+
+def require_unswapped(config: Config, source: Database, target: Database) -> None:
+    if config.source and not target.exists() and source.beside(target.schema).exists():
+        raise ConfigError(
+            f"The database in source.dsn is the target of {config.name!r}, and the one in target.dsn is not. "
+            "If they are swapped, swap them back. For a pipeline in this direction, choose another `name`."
+        )
+
+
+def require_target(config: Config, source: Database, target: Database) -> None:
+    """A source with capture prunes what its target has, so it can serve only one."""
+    if not (config.captures and source.exists()):
+        return
+    known = source.value("select to_json(p) ->> 'target' from tieout.pipelines p where name = $1", config.slot)
+    if known and known != (str(state.read(target).id) if target.exists() else None):
+        raise ConfigError(
+            f"The target is not the database that {config.name!r} has been filling. Check target.dsn. "
+            "To fill this one instead, run: tieout setup --new-target"
+        )
+
+
+def remember_target(config: Config, source: Database, target: Database) -> None:
+    source.run("update tieout.pipelines set target = $2 where name = $1", config.slot, state.read(target).id)
+
+
+def require(config: Config, source: Database, target: Database, *, new_target: bool = False) -> None:
+    """Both, for a pipeline that may not be set up yet."""
+    require_unswapped(config, source, target)
+    if not new_target:
+        require_target(config, source, target)
+    if target.exists():
+        require_source(config, source, target)
