@@ -85,8 +85,18 @@ def test_a_scheduled_run_repairs_someone_elses_replica_only_if_told_to(p, said, 
 
 @pytest.mark.parametrize(
     ("harmed", "rows", "refused"),
-    [(49, 50, True), (250_000, 10**6, True), (10_001, 10**9, True), (2, 2, True), (3, 10, True)]
-    + [(10_000, 10**6, False), (12, 50, False), (2, 3, False), (1, 1, False), (0, 0, False)],
+    [
+        (49, 50, True),
+        (250_000, 10**6, True),
+        (10_001, 10**9, True),
+        (2, 2, True),
+        (3, 10, True),
+        (10_000, 10**6, False),
+        (12, 50, False),
+        (2, 3, False),
+        (1, 1, False),
+        (0, 0, False),
+    ],
 )
 def test_the_limit_holds_for_small_and_large_tables(harmed, rows, refused):
     assert is_mass_change(harmed, rows) == refused

@@ -8,7 +8,8 @@ from tests.support.pipeline import KAFKA, eventually
 from tieout.jobs import load
 from tieout.sources import postgres
 
-WIDE = "create table t (id int primary key, pad text); insert into t select g, repeat('x', 900) from generate_series(1, 60000) g"
+TABLE = "create table t (id int primary key, pad text);"
+WIDE = f"{TABLE} insert into t select g, repeat('x', 900) from generate_series(1, 60000) g"
 
 
 def test_the_relay_sends_a_keys_events_in_the_order_of_their_commits(p):
@@ -25,6 +26,16 @@ def test_the_relay_sends_a_keys_events_in_the_order_of_their_commits(p):
     assert p.source.one(f"select count(*) from {p.capture}.commits") == 2
     p.drain()
     assert p.target("select n from done order by at") == [(1,), (2,), (3,), (4,)]
+
+
+def test_the_applications_own_logical_messages_stall_neither_connector_and_stay_in_the_source(p):
+    p.source(TABLE)
+    p.configure('[tables.t]\ncapture = "wal"').setup()
+    p.source("select pg_logical_emit_message(t, 'theirs', 'private') from unnest('{t,f}'::bool[]) t")
+    p.source("insert into t values (1)")
+    p.drain()
+    p.assert_agrees("t")
+    assert [topic for topic in p.cluster.names("") if p.name in topic and topic.endswith(".message")] == []
 
 
 def is_waiting(db, table):
@@ -65,8 +76,6 @@ def test_a_poll_that_waits_for_the_target_holds_none_either(p):
 @pytest.mark.parametrize("chunk_bytes", [300, 10**6])
 def test_rows_that_grow_along_the_key_are_all_read(p, direct, monkeypatch, chunk_bytes):
     monkeypatch.setattr(postgres, "_CHUNK_BYTES", chunk_bytes)
-    p.source(
-        "create table t (id int primary key, pad text); insert into t select g, repeat('x', g) from generate_series(1, 60) g"
-    )
+    p.source(f"{TABLE} insert into t select g, repeat('x', g) from generate_series(1, 60) g")
     direct.setup("[tables.t]")
     p.assert_agrees("t")

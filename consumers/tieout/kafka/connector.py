@@ -14,7 +14,7 @@ from tieout.tables import Settings, Shape
 _OURS = re.compile(
     r"connector\.class|tasks\.max|plugin\.name|topic\.prefix|slot\.(name|drop)|publication\.|snapshot\.mode|transforms"
     r"|predicates|(key|value|header)\.converter|(table|schema|column)\.|skipped\.operations|lsn\.flush\.mode"
-    r"|offset\.mismatch\.strategy|errors\.tolerance|event\.\w+\.failure|heartbeat\.action|database\.initial"
+    r"|message\.|offset\.mismatch\.strategy|errors\.tolerance|event\.\w+\.failure|heartbeat\.action|database\.initial"
     r"|producer\.override\.(acks|enable\.idempotence|partitioner|max\.request\.size|max\.in\.flight)"
 )
 SOURCE_ID = "tieout.source.id"  # Connect keeps settings that it does not know
@@ -55,7 +55,7 @@ def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> d
         return "[.]".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", name) for name in names)
 
     first, markers = _template(config, "source.json"), pattern(config.capture_schema, "wal_markers")
-    shared = ("slot.", "retriable.", "max.queue.", "offset.", "transforms.markers.", "predicates.isMarker.")
+    shared = ("slot.", "message.", "retriable.", "max.queue.", "offset.", "transforms.markers.", "predicates.isMarker.")
     ours = {
         name: value
         for name, value in _template(config, "postgres.json").items()
