@@ -30,7 +30,7 @@ def back(config: Config) -> Config | None:
         keep=config.keep,
         tables={table.target or name: _mirror(name, table, schema) for name, table in shared.items()},
         folder=config.folder,
-        file=config.file,
+        loaded_from=config.loaded_from,
         is_back=True,
     )
 

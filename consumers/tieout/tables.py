@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
-MOST_HARMED = 10_000  # rows that one repair may delete or overwrite unasked, however large the table
+_MOST_HARMED = 10_000  # rows that one repair may delete or overwrite unasked, however large the table
 OUTLINE = "to_"  # starts the name of the empty table that stands for a polled side, on the way back to it
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -23,9 +23,9 @@ def duration(text: str) -> timedelta:
     return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
 
 
-def is_mass_change(harmed: int, rows: int, most: float = MOST_HARMED) -> bool:
+def is_mass_change(harmed: int, rows: int) -> bool:
     """Whether so many of a table's rows would be deleted or overwritten that the source is more likely to be wrong."""
-    return harmed > min(max(rows / 4, 2), most) or harmed == rows > 1
+    return harmed > min(max(rows / 4, 2), _MOST_HARMED) or harmed == rows > 1
 
 
 def zone(name: str) -> ZoneInfo:

@@ -1,16 +1,15 @@
 """Each way in which the stream's history can break is noticed, and recovered from."""
 
-import subprocess
 import threading
 
 import pytest
 from confluent_kafka import TopicPartition
 
+from tests.support import dumps
 from tests.support.pipeline import STREAM, eventually
 from tieout.jobs import prune
 from tieout.pg.db import source_of, target_of
 from tieout.sources import ddl
-from tieout.stack import system
 
 HANDLER = (
     'app.on("a")(lambda event, tx: tx.execute("insert into done (key, n) values (%s, %s)", [event.key, event.payload]))'
@@ -131,15 +130,12 @@ def test_a_topic_that_lost_or_moved_messages(p, loss):
 
 
 def dump_and_later_restore(db):
-    programs = system.postgres_bin()
-    dump = subprocess.run([programs / "pg_dump", db.dsn], check=True, capture_output=True).stdout
+    script = dumps.dump(db)
 
     def restore():
         db.drop()
         db.__init__(db.server, db.name)
-        subprocess.run(
-            [programs / "psql", "-v", "ON_ERROR_STOP=1", db.dsn], input=dump, check=True, capture_output=True
-        )
+        dumps.restore(db, script)
 
     return restore
 
@@ -161,7 +157,7 @@ def test_a_restored_sources_new_changes_do_not_lose_to_its_forgotten_ones(p):
     restore()
     p.source("update t set n = 7")
     write(p, 1, 2)
-    assert "gone back in time" in p.drain(status=1)
+    assert "restored, promoted or replaced" in p.drain(status=1)
     p.cli("heal")
     p.source("insert into t values (50, 51)")
     p.drain()

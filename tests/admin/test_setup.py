@@ -73,7 +73,7 @@ def test_from_init_to_teardown(p):
     assert "RUNNING" in p.cli("connector", "resume")
 
     assert "--yes" in p.cli("teardown", status=2)
-    p.cli("teardown", "--yes")
+    p.cli("teardown", "--yes", "--outbox")
     assert leftovers(p) == []
     p.source("update docs set amount = 6")
     assert p.target("select amount from docs") == [(5,)]
@@ -212,7 +212,7 @@ def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
     eventually(
         lambda: p.source("select active from pg_replication_slots where database = current_database()"), [(False,)]
     )
-    psql(p.source.dsn, input=p.cli("sql", "uninstall"))
+    psql(p.source.dsn, input=p.cli("sql", "uninstall", "--outbox"))
     assert leftovers(p) == []
 
 

@@ -149,7 +149,7 @@ def test_a_target_of_another_shape(p, direct):
         "update billing.invoice set deleted = not deleted where number < 'C'; update billing.invoice set total = 0 "
         "where number = 'C'"
     )
-    found = p.json("reconcile", "--repair")["tables"][0]
+    found = p.json("reconcile", "--repair", "--allow-mass-change")["tables"][0]
     assert (found["missing"], found["changed"], found["extra"], found["repaired"]) == (1, 1, 1, 3)
     p.source("truncate erp.doc")
     direct.apply()

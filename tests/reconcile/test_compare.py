@@ -187,7 +187,7 @@ def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
         p,
         schema,
         '[tables.t]\nreconcile = { by = ["day"], lookback = "7d" }',
-        QUICK + 'schedule = "1s"\nfull_every = "4s"\n',
+        QUICK + 'schedule = "1s"\nfull_every = "4s"\nrepair = true\n',
     )
     p.start(), p.start()
     eventually(

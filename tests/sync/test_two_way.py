@@ -74,7 +74,7 @@ def test_both_edits_of_one_row_stand_whatever_updated_at_says_and_traffic_then_s
 
     p.processes[0].terminate()
     assert p.processes[0].wait() == 0
-    p.cli("teardown", "--yes")
+    p.cli("teardown", "--yes", "--outbox")
     for db in (p.source, p.target):
         assert db("select nspname from pg_namespace where nspname like 'tieout%'") == []
         assert db("select from pg_replication_slots where database = current_database()") == []
@@ -249,6 +249,9 @@ def test_a_conflict_neither_undoes_an_edit_before_it_nor_lends_its_values_to_the
     conflicts.resolve(p.config, [one.id for one in conflicts.lines(p.config)], "restore", "a test")
     assert sides(p)[1] == sides(p)[0]
 
+    with pytest.raises(ConfigError, match="would lose 3 undelivered changes"):
+        p.configure("", relay=True).setup()
+    p.configure(INVOICES, relay=True).drain()
     p.configure("", relay=True).setup()
     assert p.target("select from pg_namespace where nspname like '%%\\_back'") == []
 

@@ -150,7 +150,7 @@ class Config(Struct, frozen=True):
     tables: dict[str, Settings] = field(default_factory=dict)
     # These are no keys of the file.
     folder: str = "."  # where it is
-    file: str | None = None
+    loaded_from: str | None = None
     other_source: str | None = None  # source.dsn, if that is not PostgreSQL; `source` is then None
     is_back: bool = False  # this is the pipeline that carries two-way tables from the target to the source
 

@@ -14,7 +14,7 @@ from tieout.config import Config, Source, rules
 from tieout.errors import ConfigError, nearest
 from tieout.tables import Settings
 
-_NO_KEYS = ("folder", "file", "other_source", "is_back")
+_NO_KEYS = ("folder", "loaded_from", "other_source", "is_back")
 _LARGEST_FILE = 1_000_000
 
 
@@ -30,7 +30,7 @@ def load(path: Path) -> Config:
     except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read as TOML: {error}.") from None
     try:
-        return msgspec.structs.replace(parse(document, path.resolve().parent), file=str(path.absolute()))
+        return msgspec.structs.replace(parse(document, path.resolve().parent), loaded_from=str(path.absolute()))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

@@ -51,9 +51,9 @@ def _has_its_triggers(stored: Table, known: list[Captured]) -> bool:
 
 def _reread(config: Config) -> Config:
     """Set-up may have run with a newer file since this process started."""
-    if config.file is None:
+    if config.loaded_from is None:
         return config
-    now = configuration.load(Path(config.file))
+    now = configuration.load(Path(config.loaded_from))
     return (pair.back(now) or config) if config.is_back else now
 
 

@@ -1,29 +1,30 @@
 """Stops a repair that would delete or overwrite so much of a table that the source is more likely to be wrong."""
 
-import math
 from collections import Counter
 
 from tieout.reconcile.compare import Comparison
 from tieout.reconcile.confirm import Diverged
-from tieout.tables import MOST_HARMED, is_mass_change
+from tieout.tables import is_mass_change
 
+_FEW = 50
 _MOST_WAITING = 50_000
 
 
 class Limit:
     """Most candidates may be changes on their way. So where they are too many, repairs wait until all are confirmed."""
 
-    def __init__(self, comparison: Comparison, *, cause_known: bool) -> None:
-        """Where we know why rows differ, any number may be overwritten, and up to a quarter deleted."""
-        self._comparison, self._cause_known = comparison, cause_known
+    def __init__(self, table: str, comparison: Comparison, *, cause_known: bool) -> None:
+        self._table, self._comparison, self._cause_known = table, comparison, cause_known
         self._may_exceed = self._exceeds(comparison.extra, comparison.changed)
         self._waiting: list[list[Diverged]] = []
         self._kinds: Counter[str] = Counter()
         self._refused = False
 
     def _exceeds(self, extra: int, changed: int) -> bool:
-        harmed, most = (extra, math.inf) if self._cause_known else (extra + changed, MOST_HARMED)
-        return is_mass_change(harmed, self._comparison.target_rows, most)
+        rows = self._comparison.target_rows
+        if self._cause_known:  # any number may be overwritten, but a source that has been emptied is still suspect
+            return extra > rows / 4 and (extra >= _FEW or extra == rows > 1)
+        return is_mass_change(extra + changed, rows)
 
     def admit(self, page: list[Diverged]) -> list[Diverged]:
         """Returns what may be repaired at once."""
@@ -47,5 +48,5 @@ class Limit:
         harm = " and ".join(f"{verb} {count:,}" for verb, count in counts if count)
         return (
             f"Nothing was repaired, since that would {harm or 'change many'} of {self._comparison.target_rows:,} rows. "
-            "Check both DSNs. If the source is right, run: tieout reconcile --repair --allow-mass-change"
+            f"Check both DSNs. If the source is right, run: tieout reconcile {self._table} --repair --allow-mass-change"
         )

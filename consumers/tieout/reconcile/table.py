@@ -162,7 +162,9 @@ class Reconciler:
         )
         comparison.run(existence=table.compares_rows)
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
-        limit = Limit(comparison, cause_known=bool(self.config.kafka and replica.doubt and replica.cause_known))
+        limit = Limit(
+            table.name, comparison, cause_known=bool(self.config.kafka and replica.doubt and replica.cause_known)
+        )
         confirmer = Confirmer(self.config, replica, sides, self.stop, stage)
         repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
