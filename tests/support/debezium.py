@@ -64,13 +64,18 @@ class Connector:
         return found
 
 
-def postgres(p, tables, settings=None, *, partitions=1):
-    """Stream these tables of `p.source`'s public schema. A setting of None is left to Debezium's default."""
+def postgres_settings(p, tables):
+    """Publish these tables of `p.source`. Returns a name for their connector, and how it reaches them."""
     name = f"{p.name}_{secrets.token_hex(2)}"
     p.source(f"create publication {name} for table {', '.join(tables)}")
     login = conninfo_to_dict(p.source.dsn)
     ours = {f"database.{key}": login[key] for key in ("port", "user", "password", "dbname")}
-    ours |= {"database.hostname": login["host"], "slot.name": name, "publication.name": name}
+    return name, ours | {"database.hostname": login["host"], "slot.name": name, "publication.name": name}
+
+
+def postgres(p, tables, settings=None, *, partitions=1):
+    """Stream these tables of `p.source`'s public schema. A setting of None is left to Debezium's default."""
+    name, ours = postgres_settings(p, tables)
     return Connector(p, "postgres", name, "public", tables, ours | (settings or {}), partitions)
 
 

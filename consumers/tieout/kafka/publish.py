@@ -16,6 +16,10 @@ _GUARANTEES = {
     "partitioner": "murmur2_random",
     "enable.idempotence": True,
     "enable.gapless.guarantee": True,  # a record that fails is not overtaken by those behind it
+    # A partition that has never heard from us takes any batch as our first. With two in flight, the second could
+    # land after the first was refused by a broker that had yet to learn of the partition. The setting has two names.
+    "max.in.flight": 1,
+    "max.in.flight.requests.per.connection": 1,
     "acks": "all",
     "message.max.bytes": LARGEST_RECORD + 100_000,
     "delivery.report.only.error": True,
