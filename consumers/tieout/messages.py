@@ -166,6 +166,13 @@ class Edit(msgspec.Struct, gc=False):
     induced: bool = False  # by a write from the other side
 
 
+class Origin(msgspec.Struct, gc=False):
+    """What tells one binlog from the next."""
+
+    server: int
+    sent: int  # by the connector's clock, in milliseconds
+
+
 class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "id", "raw": "image"}):
     """This key now looks like this image, or is gone.
 
@@ -187,6 +194,8 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     partial: bool = False  # a column that the image lacks is unchanged
     edit: Edit | None = None
     record: Any = None
+    origin: Origin | None = None  # of a change from a binlog
+    moved: bool = False  # it is the delete or the create of a key change, and the other has the same position
 
     @property
     def image(self) -> dict[str, str | None] | None:
@@ -238,6 +247,10 @@ def log_version(position: int, offset: int, millis: int) -> int:
     Its source time rides in the lowest bits, where it orders nothing, to show up a log whose positions start again.
     """
     return position << 112 | offset << 48 | millis & (1 << 48) - 1
+
+
+def log_position(version: int) -> int:
+    return version >> 112
 
 
 def split_log_version(version: int) -> tuple[int, int, int]:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from tieout.app import App
+from tieout.apply import logs
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.decode.records import Decoders, decode, decoders
@@ -210,6 +211,7 @@ def preview(config: Config, db: Database, selection: Selection, most_checked: in
             ):
                 by_table[message.table].append(message)
         for name, changes in by_table.items():
+            logs.restore_versions(db, changes)
             entries = replicas[name].ledger.entries(db, [change.key for change in changes], images=False)
             for change, (version, event_id, _) in zip(changes, entries, strict=True):
                 newest = max(replicas[name].floor, version or 0)

@@ -9,6 +9,7 @@ from typing import Self
 import psycopg
 
 from tieout.app import App
+from tieout.apply import logs
 from tieout.apply.batch import IMAGE_GONE, Batch
 from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
@@ -159,7 +160,8 @@ class Applier:
 
     def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
         tables = {name for name in batch.tables if "\0" not in name}
-        self.lock(tx, tables, tables if exclusive else {truncate.table for truncate in batch.truncates} & tables)
+        self.lock(tx, tables, tables if exclusive else batch.needed_alone & tables)
+        logs.settle_versions(tx, self.replicas, batch.messages, batch.prepared)
         for unreadable in batch.unreadable:
             if isinstance(unreadable.error, Drift):
                 tx.halt(unreadable.stream, str(unreadable.error))
@@ -201,7 +203,7 @@ class Applier:
         if replica.cut_at:
             refuse_after_cutover(tx, replica, changes)
             return None
-        return SharedWriter(tx, replica, self.config) if replica.spec.settings.owners else TableWriter(tx, replica)
+        return (SharedWriter if replica.spec.settings.owners else TableWriter)(tx, replica, self.config)
 
     def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
         """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tieout.apply.images import UNFIT, Prepared
@@ -16,6 +17,7 @@ from tieout.store.registry import Replica
 
 IMAGE_GONE = "The source no longer has this large row's image. Discard this, and run: tieout reconcile --repair"
 _TOO_LARGE = "The row is too large to be captured. Discard this, and shrink the row or exclude its large column"
+_is_moved = attrgetter("moved")
 
 
 class Batch:
@@ -70,6 +72,12 @@ class Batch:
     @property
     def tables(self) -> set[str]:
         return {*self.changes, *(truncate.table for truncate in self.truncates)}
+
+    @property
+    def needed_alone(self) -> set[str]:
+        """The tables in which it touches keys of other partitions: by a truncate, or by half of a key change."""
+        rekeyed = {name for name, changes in self.changes.items() if any(map(_is_moved, changes))}
+        return rekeyed | {truncate.table for truncate in self.truncates}
 
     @functools.cached_property
     def topics(self) -> set[str]:

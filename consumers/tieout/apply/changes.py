@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 
 import psycopg
 
-from tieout.apply import images, logs
+from tieout.apply import images, logs, spellings, unchanged
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
 from tieout.apply.transaction import Again, Transaction
+from tieout.config import Config
 from tieout.errors import BadMessage, Drift, TieoutError
-from tieout.messages import Change, table_stream
+from tieout.messages import Change, split_log_version, table_stream
 from tieout.retry import is_outage, summary
 from tieout.store import registry
 from tieout.store.ledger import Guard
@@ -23,8 +25,8 @@ HALTED = "Its stream is halted"
 BEGAN_ANEW = "Its log's positions have started again, as after a failover or a reset binlog. Recover with: tieout heal"
 _INCOMPLETE = "It leaves a large value unchanged, and waits for the message or the load that has that value"
 _NO_BASE = (
-    "It leaves a large value unchanged, and no earlier image has that value. "
-    "Repair the row or edit this, and give the source table REPLICA IDENTITY FULL"
+    "It leaves a large value unchanged, no earlier image has that value, and there is no source to read it from. "
+    "Edit this, or have the connector take a snapshot of the row"
 )
 _CUT_OVER = "The source wrote this after the table was cut over. Stop that writer, and carry the change over by hand"
 _GUARDS = {"stream": Guard.NEWER, "heal": Guard.NEWER, "release": Guard.RELEASED, "repair": Guard.ALWAYS}
@@ -45,11 +47,13 @@ def refuse_after_cutover(tx: Transaction, replica: Replica, changes: list[Change
 class TableWriter:
     _passing: tuple[type[Exception], ...] = _CONFLICTS  # the row that has the value may be about to give it up
 
-    def __init__(self, tx: Transaction, replica: Replica) -> None:
+    def __init__(self, tx: Transaction, replica: Replica, config: Config | None = None) -> None:
+        """With `config`, `write` can read from the source what a change leaves out."""
         self.tx = tx
         self.replica = replica
         self.stream = table_stream(replica.name)
-        self._from_log = replica.spec.settings.kind != "trigger"
+        self._config = config
+        self._from_log = replica.spec.settings.kind in ("wal", "topic")
 
     def truncate(self, truncate: Change) -> None:
         tx, name = self.tx, self.replica.name
@@ -59,10 +63,25 @@ class TableWriter:
             tx.db.run("update @.tables set floor = $2 where name = $1", name, truncate.version)
             tx.floors[name] = truncate.version
 
-        if truncate.version <= tx.floors[name]:
+        if self._from_log and (self.stream in tx.halts or self._truncates_anew(truncate)):
+            self._halt_anew([truncate])
+        elif truncate.version <= tx.floors[name]:
             tx.count(self.stream, "stale")
         else:
             tx.count(self.stream, "applied", len(self._isolate([truncate], attempt)))
+
+    def _truncates_anew(self, truncate: Change) -> bool:
+        """Whether its position is below that of a truncate or a row that is older."""
+        if truncate.origin:
+            return False
+        if truncate.version <= (floor := self.tx.floors[self.replica.name]):
+            return logs.defies_truncate(truncate, floor)
+        return self.replica.ledger.outlasts(self.tx.db, truncate.version, split_log_version(truncate.version)[2])
+
+    def _halt_anew(self, changes: list[Change]) -> None:
+        if changes:
+            self.tx.halt(self.stream, BEGAN_ANEW)
+            self.tx.hold(changes, "halted", HALTED)
 
     def write(self, changes: list[Change], prepared: Prepared | None) -> None:
         tx, offered, held_before = self.tx, len(changes), len(self.tx.holds)
@@ -71,8 +90,14 @@ class TableWriter:
             tx.hold(changes, "halted", HALTED)
             return
         floor = tx.floors[self.replica.name]
-        if self._from_log and logs.needs_ledger(changes):
-            changes, prepared = self._resolve(changes, floor), None
+        anew: list[Change] = []
+        if self._from_log and tx.mode != "repair" and changes[0].event_id:  # a loaded row has no place in the log
+            if (sound := logs.before_anew(changes, floor)) < offered:
+                changes, anew = changes[:sound], changes[sound:]
+            if logs.needs_ledger(changes):
+                changes, prepared = self._resolve(changes, floor), None
+            if self.replica.ledger.loose and changes:
+                changes, prepared = self._break_ties(changes, prepared)
         if floor:
             changes = [change for change in changes if change.version >= floor]
         drift: Drift | None = None
@@ -86,12 +111,13 @@ class TableWriter:
         if drift:
             tx.halt(self.stream, str(drift))
             tx.hold(after_drift, "halted", HALTED)
+        self._halt_anew(anew)
         if self.replica.spec.source.origin != "catalog" and (fields := prepared.unknown - set(self.replica.unknown)):
             registry.note_unknown(tx.db, self.replica.name, fields)
             tx.new_fields[self.replica.name] = sorted(fields)
         tx.count(self.stream, "applied", len(written))
         tx.count(self.stream, "duplicate", duplicates)
-        tx.count(self.stream, "stale", offered - len(written) - duplicates - (len(tx.holds) - held_before))
+        tx.count(self.stream, "stale", max(0, offered - len(written) - duplicates - (len(tx.holds) - held_before)))
 
     def reproject(self, entries: list[Change]) -> None:
         """Write the ledger's own entries into the replica again."""
@@ -102,10 +128,17 @@ class TableWriter:
         if drift:
             self.tx.halt(self.stream, str(drift))
 
+    def _break_ties(self, changes: list[Change], prepared: Prepared | None) -> tuple[list[Change], Prepared | None]:
+        left: list[Change] = []
+        self._isolate(changes, lambda part: left.extend(spellings.break_ties(self.tx.db, self.replica, part)))
+        same = len(left) == len(changes) and all(map(operator.is_, left, changes))
+        return left, prepared if same else None
+
     def _resolve(self, changes: list[Change], floor: int) -> list[Change]:
         waiting: list[Change] = []
+        fetch = unchanged.reader(self._config, self.replica.spec) if self._config else None
         readable = self._isolate(
-            changes, lambda part: waiting.extend(logs.resolve(self.tx.db, self.replica, floor, part))
+            changes, lambda part: waiting.extend(logs.resolve(self.tx.db, self.replica, floor, part, fetch))
         )
         self.tx.hold(waiting, "blocked", _INCOMPLETE)
         dropped = set(map(id, waiting))
@@ -215,7 +248,6 @@ class TableWriter:
                 strict=True,
             )
         )
-        if self._from_log and (anew := [change for change, entry in pairs if logs.began_anew(change, entry[0] or 0)]):
-            self.tx.halt(self.stream, BEGAN_ANEW)
-            self.tx.hold(anew, "halted", HALTED)
+        if self._from_log:
+            self._halt_anew([change for change, entry in pairs if logs.began_anew(change, entry[0] or 0)])
         return sum(change.event_id == entry[1] for change, entry in pairs)

@@ -41,6 +41,10 @@ class Prepared:
         longest = max((change.raw for change in self.changes), key=len, default=NO_IMAGE)
         return (_image(longest) or {}).keys() - {*self._table.source.names}
 
+    def restamp(self) -> None:
+        """After the changes' versions have all risen by the same amount."""
+        self._ledger.restamp(self.claim, self.changes)
+
     def rows(self, part: list[Change]) -> Rows:
         """The parameters for some of `changes`."""
         return self._all if len(part) == len(self.changes) else self._rows(part)

@@ -27,7 +27,7 @@ class SharedWriter(TableWriter):
     _passing = (*TableWriter._passing, psycopg.errors.ForeignKeyViolation)  # the other row may be on its way
 
     def __init__(self, tx: Transaction, replica: Replica, config: Config) -> None:
-        super().__init__(tx, replica)
+        super().__init__(tx, replica, config)
         self._table, self._partner = replica.spec, config.partner
         self._fresh: dict[Key, list[Change]] = defaultdict(list)  # each key's changes that the ledger lacks, in order
         self._restate: set[Key] = set()

@@ -193,6 +193,10 @@ class _Round:
             self._news += len(news)
 
     def _set_aside_deletes(self, keys: list[str], spool: IO[bytes]) -> None:
+        if self._replica.ledger.loose:  # a row that is there in another spelling is not gone
+            self._list(even_if_empty=True)
+            there = polls.respelled(self._db, self._replica.id, self._replica.key_types, keys)
+            keys = [key for key in keys if key not in there]
         differing, _ = polls.differing(self._db, self._replica.id, array(keys), array([None] * len(keys)))
         self._set_aside([(keys[n], None, sent, None) for n, sent in differing], spool)
 

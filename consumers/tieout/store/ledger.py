@@ -2,17 +2,29 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
 
-from tieout.messages import NO_IMAGE, Change
+from tieout.messages import NO_IMAGE, Change, log_version
 from tieout.pg.arrays import array, arrays, unnest
 from tieout.pg.db import Database
+from tieout.store import sidelines
 
 Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
 REPAIRED = UUID(int=0)  # the event_id of a repair: it has read the row itself, so no change of its version outranks it
 _EXACT_TYPES = {"bigint", "uuid", "date", "text", "character varying", "boolean", "bytea"}
+
+
+class Spelling(NamedTuple):
+    """One way to write a key, and the ledger's entry for that key."""
+
+    key: int  # the same for all the spellings of a key that were asked about together
+    given: str
+    stored: str
+    version: int | None
+    live: bool
 
 
 class Guard(Enum):
@@ -29,6 +41,7 @@ class Ledger:
     """Writers of one key never race: a key lives in one partition, and any other writer locks the whole table."""
 
     def __init__(self, table_id: int, key_types: Sequence[str], kind: str) -> None:
+        self._table_id = table_id
         self.name = f"@.ledger_{table_id}"
         self.key_types = key_types
         self.version_type = "bigint" if kind == "trigger" else "numeric"  # a log's is wider than 64 bits
@@ -50,6 +63,12 @@ class Ledger:
         )
 
     def retype(self, db: Database) -> None:
+        """Keys that the new types make one keep a single entry: a row before a deletion, and then the newest."""
+        if self.loose:
+            casts = ", ".join(f"{key}::text::{type}" for key, type in zip(self.keys, self.key_types, strict=True))
+            rank = f"row_number() over (partition by {casts} order by image is null, version desc)"
+            twins = f"select ctid from (select ctid, {rank} as rank from {self.name}) as ranked where rank > 1"
+            db.run(f"delete from {self.name} where ctid = any (array({twins}))")
         for key, type in zip(self.keys, self.key_types, strict=True):
             db.run(f"alter table {self.name} alter {key} type {type} using {key}::text::{type}")
 
@@ -59,9 +78,19 @@ class Ledger:
             f"alter table {self.name} alter version type {self.version_type} using {version}, "
             "alter event_id type uuid using null"
         )
+        sidelines.forget(db, self._table_id)
 
     def drop(self, db: Database) -> None:
         db.run(f"drop table if exists {self.name}")
+        sidelines.forget(db, self._table_id)
+
+    def highest(self, db: Database) -> int:
+        return int(db.value(f"select coalesce(max(version), 0) from {self.name}"))
+
+    def outlasts(self, db: Database, version: int, millis: int) -> bool:
+        """Whether an entry from a log has a version above this one, and yet a source time before this one."""
+        found = f"select exists (select from {self.name} where version > $1 and mod(version, {1 << 48}) < $2)"
+        return bool(db.value(found, version, millis))
 
     def key_arrays(self, keys: Sequence[Sequence[str]]) -> list[str]:
         return arrays(keys, len(self.keys))
@@ -74,6 +103,10 @@ class Ledger:
             array([change.event_id for change in changes]),
             b"\x1e".join([change.raw for change in changes]).decode(),
         ]
+
+    def restamp(self, parameters: list[str], changes: Sequence[Change]) -> None:
+        """Bring `parameters` up to date with the changes' versions."""
+        parameters[len(self.keys)] = array([change.version for change in changes])
 
     def _stamps(self) -> str:
         width = len(self.keys)
@@ -91,12 +124,13 @@ class Ledger:
     def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
         """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
         keys, width, stamps, incoming = ", ".join(self.keys), len(self.keys), self._stamps(), self._incoming()
+        respell = "".join(f"{key} = s.{key}, " for key in self.keys if self.loose)
         if self.loose:
             incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"
         written = db.run(
             f"""merge into {self.name} l using ({incoming}) as s on {self.same_key}
                 when matched and ({guard.value}) then
-                    update set version = s.version, event_id = s.event_id, image = s.image
+                    update set {respell}version = s.version, event_id = s.event_id, image = s.image
                 when not matched then insert values (s.*)""",
             *parameters,
         ).rowcount
@@ -126,6 +160,20 @@ class Ledger:
     def entries(self, db: Database, keys: Sequence[Sequence[str]], *, images: bool = True) -> list[Entry]:
         columns = f"to_json(l.version), l.event_id, {'l.image' if images else 'null'}"
         return db.rows(self._lookup(columns), *self.key_arrays(keys))
+
+    def spellings(self, db: Database, keys: Sequence[Sequence[str]]) -> list[Spelling]:
+        literals = f"array[{', '.join(f'concat(s.{key})' for key in self.keys)}]"
+        columns = f"""dense_rank() over (order by {", ".join(f"s.{key}" for key in self.keys)}), {literals}::text,
+                      {self.key_literals}::text, to_json(l.version), l.image is not null"""
+        return list(map(Spelling._make, db.rows(self._lookup(columns), *self.key_arrays(keys))))
+
+    def give_way(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        """Let any change at the same position in a log replace these keys' entries."""
+        db.run(
+            f"""update {self.name} l set version = version - mod(version, {log_version(1, 0, 0)}), event_id = null
+                from (select {self.key_rows}) s where {self.same_key}""",
+            *self.key_arrays(keys),
+        )
 
     def remove(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
         db.run(

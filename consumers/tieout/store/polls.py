@@ -1,9 +1,11 @@
 """Where each poller stands, and what it last published for each key."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 import msgspec
+import psycopg
 from msgspec import Struct
 
 from tieout.pg.arrays import array
@@ -107,6 +109,32 @@ def find_absent(db: Database, table_id: int) -> int:
     ).rowcount
     db.run("create index on absent (number)")
     return count
+
+
+def respelled(db: Database, table_id: int, key_types: Sequence[str], keys: list[str]) -> set[str]:
+    """Those of these keys that the temporary table `seen` has in another spelling, as 1.00 is of 1.0.
+
+    They are noted as gone. The other spelling must go out again if it was sent before them.
+    """
+
+    def typed(key: str) -> str:
+        return ", ".join(f"({key}::json ->> {place})::{type}" for place, type in enumerate(key_types))
+
+    with contextlib.suppress(psycopg.DataError), db.transaction():  # the consumer reports a key that does not fit
+        return set(
+            db.column(
+                f"""with twins as (
+                        select old, seen.key as new from unnest($2::text[]) as old
+                        join pg_temp.seen on ({typed("old")}) = ({typed("seen.key")}) and old <> seen.key),
+                    again as (
+                        update @.sent s set digest = 0 from twins join @.sent o on (o.table_id, o.key) = ($1, old)
+                        where (s.table_id, s.key) = ($1, new) and s.position < o.position)
+                    update @.sent set digest = null from twins where (table_id, key) = ($1, old) returning old""",
+                table_id,
+                array(keys),
+            )
+        )
+    return set()
 
 
 def absent(db: Database, count: int) -> Iterator[list[str]]:

@@ -14,7 +14,7 @@ from tieout.pg.db import Database
 from tieout.store import polls
 from tieout.store.ledger import Ledger
 from tieout.store.projection import Projection
-from tieout.tables import INTEGERS, Shape, Table
+from tieout.tables import INTEGERS, Column, Shape, Table
 
 
 class Replica(msgspec.Struct, dict=True):
@@ -93,10 +93,17 @@ def lock(db: Database, names: Iterable[str], exclusive: Iterable[str]) -> None:
     )
 
 
+def _merges_spellings(db: Database, text: Column) -> bool:
+    loose = "select not collisdeterministic from pg_collation where oid = to_regcollation($1)"
+    return text.base not in ("text", "character varying") or bool(text.collation and db.value(loose, text.collation))
+
+
 def _key_types(db: Database, table: Table) -> list[str]:
     types = []
-    for column in table.key_columns:
-        if column.base in INTEGERS:
+    for column, copy in zip(table.key_columns, map(table.target.column, table.target_key), strict=True):
+        if column.category == copy.category == "S" and _merges_spellings(db, copy):
+            types.append(copy.base + collate(db, copy))  # or the old spelling's delete would remove the new one's row
+        elif column.base in INTEGERS:
             types.append("bigint")  # so that widening the key needs no new ledger
         elif column.builtin or (column.category != "E" and db.value("select to_regtype($1)", column.base)):
             types.append(column.base + collate(db, column))

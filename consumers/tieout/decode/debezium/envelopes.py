@@ -11,10 +11,10 @@ import msgspec
 from tieout import avro
 from tieout.decode.debezium.formats import Reader, Schemas
 from tieout.decode.debezium.logical import Schema
-from tieout.decode.debezium.positions import POSITIONS, Source
+from tieout.decode.debezium.positions import BINLOGS, POSITIONS, UNORDERED, Source
 from tieout.decode.debezium.rows import MALFORMED, UNCHANGED, Columns, Described, Hints, Row, Undescribed
 from tieout.errors import BadMessage, Drift
-from tieout.messages import NO_IMAGE, Change, Record, log_version
+from tieout.messages import NO_IMAGE, Change, Origin, Record, log_version
 
 __all__ = ["Description", "EnvelopeDecoder", "Hints"]
 
@@ -22,6 +22,7 @@ _encode = msgspec.json.Encoder().encode
 _uuid = msgspec.msgpack.Decoder(UUID).decode  # given 16 bytes with their header, several times faster than UUID()
 _BACKSLASH = ord("\\")
 _WITH_IMAGE = ("c", "u", "r")
+_OTHER_KEY = {"c": "__debezium.oldkey", "d": "__debezium.newkey"}  # the headers of a key change's two halves
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -102,18 +103,22 @@ class EnvelopeDecoder:
 
     def _change(self, record: Record, envelope: Any, columns: Columns) -> Change:
         op, source = envelope.op, envelope.source
-        snapshot, millis = op == "r", source.ts_ms
-        position = POSITIONS[source.connector](source, snapshot)
+        snapshot, millis, connector = op == "r", source.ts_ms, source.connector
+        position = POSITIONS[connector](source, snapshot)
         if position is None and not snapshot:
             raise ValueError("its `source` has no position in the log")
 
-        key = () if op == "t" else self._key_literals(record, source.connector)
-        raw, incomplete = NO_IMAGE, False
+        key = () if op == "t" else self._key_literals(record, connector)
+        raw, incomplete, moved = NO_IMAGE, False, False
+        if connector == "postgresql" and op in _OTHER_KEY and (headers := record.headers()):
+            moved = any(name == _OTHER_KEY[op] for name, _ in headers)
         if op in _WITH_IMAGE:
             if envelope.after is None:
                 raise ValueError("it has no `after`")
             row = columns.literals(envelope.after)
-            if not snapshot and not UNCHANGED.isdisjoint(row.values()) and _may_omit(record, op, source):
+            # PostgreSQL logs all of an inserted row. The create that is half of a key change is an update to it.
+            may_omit = op == "u" or moved or (op == "c" and connector != "postgresql")
+            if may_omit and not UNCHANGED.isdisjoint(row.values()):
                 row, incomplete = {name: value for name, value in row.items() if value not in UNCHANGED}, True
             image = _encode(row)
             if _BACKSLASH in image:
@@ -129,6 +134,8 @@ class EnvelopeDecoder:
             at = datetime.fromtimestamp(millis / 1000, UTC)
             self._last_time = millis, at
         offset = record.offset()
+        if position and connector in UNORDERED:
+            position |= UNORDERED[connector]
         return Change(
             1,
             "truncate" if op == "t" else "change",
@@ -140,6 +147,8 @@ class EnvelopeDecoder:
             at,
             snapshot=snapshot,
             partial=incomplete,
+            origin=Origin(source.server_id or 0, _sent(envelope.ts_ms or millis)) if connector in BINLOGS else None,
+            moved=moved,
         )
 
     def _key(self, record: Record, connector: str) -> tuple[Row, Columns]:
@@ -181,8 +190,7 @@ class EnvelopeDecoder:
                 raise self._hints.blame(name.replace("\0", ""), problem)
 
 
-def _may_omit(record: Record, op: str, source: Source) -> bool:
-    """PostgreSQL logs all of an inserted row. The create that is half of a key change is an update to it."""
-    if op == "u" or source.connector != "postgresql":
-        return True
-    return any(name == "__debezium.oldkey" for name, _ in record.headers() or ())
+def _sent(millis: int) -> int:
+    if not 0 <= millis < 1 << 48:
+        raise ValueError("its `ts_ms` is out of range")
+    return millis

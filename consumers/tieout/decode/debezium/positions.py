@@ -21,6 +21,7 @@ class Source(Struct, gc=False):
     commit_lsn: Short | None = None
     change_lsn: Short | None = None
     event_serial_no: Count | None = None
+    server_id: Count | None = None
     scn: Short | None = None
     commit_scn: Short | None = None
     txSeq: Count | None = None
@@ -49,6 +50,7 @@ def _lsn(text: str | None) -> int:
 
 
 def _sqlserver(source: Source, snapshot: bool) -> int | None:
+    """`change_lsn` is __$seqval, which is not the order of a transaction's changes. It only tells them apart."""
     if not source.commit_lsn or not (snapshot or source.change_lsn):
         return None
     return _lsn(source.commit_lsn) << 112 | _lsn(source.change_lsn) << 32 | _field(source.event_serial_no or 0, 32)
@@ -70,3 +72,7 @@ POSITIONS: dict[str, Callable[[Source, bool], int | None]] = {
     "sqlserver": _sqlserver,
     "oracle": _oracle,
 }
+BINLOGS = ("mysql", "mariadb")
+# The bits of a position that order nothing. They are set, not cleared, so that a change outranks whatever a ledger of
+# format 2 has from earlier in its transaction.
+UNORDERED = {"sqlserver": (1 << 112) - 1}
