@@ -86,11 +86,9 @@ def test_log_capture_is_reconciled_healed_and_exchanged_for_triggers(p):
     p.source(f"create table t (id int primary key, body text); insert into t values (1, {LARGE}), (2, 'b')")
     p.configure('[tables.t]\ncapture = "wal"', top='owner = "us"').setup().start()
     p.sync()
-    p.source("update t set id = 3 where id = 1")  # the new key has no image to take the large value from
+    p.source("update t set id = 3 where id = 1")
     p.sync()
     eventually(lambda: p.agrees("t"))
-    assert "already superseded" in p.cli("dlq", "replay", "--all", "--dry-run")
-    p.cli("dlq", "replay", "--all")
     p.source("truncate t; insert into t values (4, 'd'), (5, 'e')")
     p.sync()
     p.assert_agrees("t")

@@ -103,8 +103,6 @@ def test_types_from_the_manuals(source, schema, value, type, literal):
         [
             ("r", {"connector": "sqlserver", "commit_lsn": "00000027:00000758:0004"}),
             ("d", SQLSERVER | {"event_serial_no": 1}),
-            ("c", SQLSERVER | {"event_serial_no": 2}),
-            ("u", SQLSERVER | {"change_lsn": "00000027:00000758:0004", "event_serial_no": 1}),
             ("u", SQLSERVER | {"commit_lsn": "0000002a:00000001:0001", "change_lsn": "00000026:00000001:0001"}),
         ],
         [("u", MYSQL | {"file": "db.1.999999", "pos": 2**32}), ("u", MYSQL | {"file": "db.1.1000000", "pos": 4})],

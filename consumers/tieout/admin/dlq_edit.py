@@ -77,8 +77,9 @@ def _rewritten(db: Database, others: Decoders, held_id: int, rewrite: Rewrite) -
         row[4] = rewrite(before, value)
     except (msgspec.DecodeError, KeyError, RecursionError):
         raise ConfigError(f"Nothing was changed: message {held_id} has no members to set. Use --value.") from None
-    _require_same(held_id, before, decode([held.stored_record(row)], others)[0])
-    return Edited(held_id, value, row[4])
+    (after,) = decode([held.stored_record(row)], others)
+    _require_same(held_id, before, after)
+    return Edited(held_id, value, after.record.value())  # which has no excluded column, whatever was given
 
 
 def _require_same(held_id: int, before: Message, after: Message) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from tieout.config import Config
 from tieout.decode import router
 from tieout.errors import BadMessage, Drift
-from tieout.messages import STREAMS, Change, Message, RawEvent, Record, Route, Unreadable, table_stream
+from tieout.messages import STREAMS, Change, Message, RawEvent, Record, Route, StoredRecord, Unreadable, table_stream
 from tieout.registry import shared_registry
 from tieout.tables import Settings, Table
 
@@ -43,7 +43,8 @@ def decode(records: Sequence[Record], others: Decoders | None = None) -> list[Me
         except _MALFORMED as error:
             problem = f"it has no {error} header" if isinstance(error, KeyError) else str(error)
             message = Unreadable(record, BadMessage(f"Not a message that this tieout can read: {problem}"))
-        message.record = record
+        if message.record is None:
+            message.record = record
         messages.append(message)
     return messages
 
@@ -85,17 +86,44 @@ def _nothing(_: Record) -> Change:
 
 
 def _changes_of(config: Config, table: Table) -> Callable[[Record], Message]:
+    from tieout.decode.debezium import excluded
+
     envelopes, ours = envelope_decoder(config, table.name, table.settings, table), table.settings.kind == "wal"
+    exclude, schemas = table.settings.exclude, _schemas(config)
+
+    @functools.cache
+    def without(withheld: tuple[str, ...]) -> "EnvelopeDecoder":
+        """For a stored record that has lost columns which are no longer excluded."""
+        settings = msgspec.structs.replace(table.settings, exclude=(*exclude, *withheld))
+        return envelope_decoder(config, table.name, settings, table)
 
     def read(record: Record) -> Message:
         if ours and (value := record.value()) and value.startswith(_WAL_MARKER):
             return _change(router.unwrap(value))
+        decoder = envelopes
+        if type(record) is StoredRecord and (withheld := excluded.withheld_from(record)):
+            decoder = without(withheld)
+        message: Message
         try:
-            return envelopes.decode(record) or _nothing(record)
+            message = decoder.decode(record) or _nothing(record)
         except (BadMessage, Drift) as error:
-            return Unreadable(record, error, stream=table_stream(table.name))
+            message = Unreadable(record, error, stream=table_stream(table.name))
+        if exclude:
+            message.record = excluded.Censored(record, exclude, schemas)
+        return message
 
     return read
+
+
+def censored(config: Config, table: Table, record: Record) -> Record:
+    """A record of the table's topic, as it may be stored."""
+    from tieout.decode.debezium import excluded
+
+    return excluded.Censored(record, table.settings.exclude, _schemas(config))
+
+
+def _schemas(config: Config) -> Callable[[int], str] | None:
+    return shared_registry(config.registry.url).schema if config.registry else None
 
 
 def envelope_decoder(config: Config, name: str, settings: Settings, table: Table | None = None) -> "EnvelopeDecoder":
@@ -108,4 +136,4 @@ def envelope_decoder(config: Config, name: str, settings: Settings, table: Table
         if table.source.origin == "catalog":
             types = postgres.hinted_types(table.source.columns) | types
     hints = envelopes.Hints(name, key, types, copies, settings.exclude)
-    return envelopes.EnvelopeDecoder(hints, shared_registry(config.registry.url).schema if config.registry else None)
+    return envelopes.EnvelopeDecoder(hints, _schemas(config))
