@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator
 import psycopg
 
 from tieout import pair
-from tieout.admin import rederive, replicas, requirements, sql, teardown, wanted
+from tieout.admin import excluded, rederive, replicas, requirements, sql, teardown, wanted
 from tieout.admin.requirements import refuse
 from tieout.admin.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, TieoutError, nearest
 from tieout.jobs import inputs, watch
-from tieout.kafka import connector
+from tieout.kafka import connector, foreign
 from tieout.kafka.cluster import Cluster
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
@@ -76,6 +76,7 @@ class Setup:
             inputs.require_topics(
                 config, self.cluster, [*config.subscribed_topics * (not config.captures), *config.foreign_topics]
             )
+            refuse(foreign.problems(config))
             if "topics" not in self.parts:
                 inputs.require_topics(config, self.cluster, config.polled_topics)
         if target:
@@ -232,7 +233,7 @@ class Setup:
                 ]
             if self.source and self.config.captures and (health := capture.health(self.source)):
                 target.run("update @.pipeline set source = $1 where source is null", health.identity)
-        for step in steps:
+        for step in (*steps, *excluded.purge(self.config, target)):
             self.report(step)
         after = {name: now.spec for name, now in registry.read(target).items() if name in before}
         return [

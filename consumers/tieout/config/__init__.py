@@ -79,6 +79,7 @@ class OData(Struct, frozen=True):
 class Topics(Struct, frozen=True):
     partitions: typing.Annotated[int, Meta(ge=1, le=1024)] = 4
     retention: str = "14d"
+    connect: str | None = None  # the Connect whose connectors write the foreign topics, if it is not connect.url
 
     def __post_init__(self) -> None:
         duration(self.retention)

@@ -34,10 +34,13 @@ def hide_secrets(config: Config) -> None:
         hide(url)
     for secret in config.odata.secrets if config.odata else ():
         hide(secret)
-    if config.connect:
-        if not is_http(config.connect.url):
-            raise ConfigError("connect.url must look like http://host:8083.")
-        password = urlsplit(config.connect.url).password
+    own = config.connect.url if config.connect else None
+    for name, address in (("connect.url", own), ("topics.connect", config.topics.connect)):
+        if address is None:
+            continue
+        if not is_http(address):
+            raise ConfigError(f"{name} must look like http://host:8083.")
+        password = urlsplit(address).password
         hide(password)
         hide(unquote(password or ""))
 

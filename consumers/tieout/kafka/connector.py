@@ -12,10 +12,17 @@ from tieout.tables import Settings, Shape
 
 # The routing and the safety settings are ours. Setting one to the value that it has anyway is allowed.
 _OURS = re.compile(
-    r"connector\.class|tasks\.max|plugin\.name|topic\.prefix|slot\.(name|drop)|publication\.|snapshot\.mode|transforms"
-    r"|predicates|(key|value|header)\.converter|(table|schema|column)\.|skipped\.operations|lsn\.flush\.mode"
-    r"|offset\.mismatch\.strategy|errors\.tolerance|event\.\w+\.failure|heartbeat\.action|database\.initial"
-    r"|producer\.override\.(acks|enable\.idempotence|partitioner|max\.request\.size|max\.in\.flight)"
+    # What is read, and where it goes.
+    r"connector\.class|tasks\.max|plugin\.name|topic\.(?!creation\.)|slot\.(name|drop|stream|seek)|publication\."
+    r"|publish\.|snapshot\.mode|transforms|predicates|(table|schema|column)\.|skip(ped)?\.|message\.key\."
+    r"|provide\.transaction|heartbeat\.action|database\.initial|signal\.data\."
+    # How values are written.
+    r"|(key|value|header)\.converter|converters|post\.processors|\w+\.handling\.mode|time\.precision|money\."
+    r"|include\.unknown|datatype\.|unavailable\.value|field\.name\.|sourceinfo\."
+    # What a failure or a restart does, and what alters the source's tables.
+    r"|lsn\.flush\.mode|flush\.lsn|offset\.mismatch\.strategy|errors\.tolerance|event\.\w+\.failure|replica\.identity"
+    r"|producer\.override\.(acks|enable\.idempotence|partitioner|max\.request\.size|max\.in\.flight|retries"
+    r"|delivery\.timeout|interceptor|(key|value)\.serializer)"
 )
 SOURCE_ID = "tieout.source.id"  # Connect keeps settings that it does not know
 _FROM_DSN = {
