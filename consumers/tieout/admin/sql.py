@@ -6,7 +6,7 @@ from tieout.config import Config
 from tieout.errors import ConfigError
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, literal
-from tieout.sources import capture, ddl
+from tieout.sources import capture, ddl, publication
 
 
 def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[str, str]:
@@ -24,6 +24,7 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
                 config, table.name, table.settings, shape, key
             )
     logged = [table for table in tables if table.settings.kind == "wal"]
+    requirements.refuse(publication.refusals(source, [table.relation.oid for table in logged]))
     published = """select prrelid from pg_publication_rel join pg_publication p on p.oid = prpubid
                    where pubname = $1 and prrelid::regclass::text !~ 'wal_markers$'"""
     if set(source.column(published, config.wal_slot)) != {table.relation.oid for table in logged}:

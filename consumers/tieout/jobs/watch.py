@@ -14,7 +14,7 @@ from tieout.messages import table_stream
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
-from tieout.sources import capture
+from tieout.sources import capture, publication
 from tieout.sources.capture import Captured
 from tieout.store import progress, registry, state
 from tieout.store.registry import Replica
@@ -133,6 +133,15 @@ def unloggable(name: str, settings: Settings, relation: Relation) -> Iterator[st
     for column in shape.columns:
         if reason := unsupported(column):
             yield f'capture = "wal" cannot copy {name}.{column.name} exactly: {reason}. Exclude it, or use triggers.'
+
+
+def stand_aside(config: Config, source: Database, target: Database) -> None:
+    """Let go of each table whose writes fail because we publish it, and then halt it: the target may be away."""
+    for table, what in list(publication.stand_aside(source, config.wal_slot)):
+        log.error("%s", what)
+        for replica in registry.read(target).values():
+            if (replica.spec.source.schema, replica.spec.source.name) == table:
+                state.halt(target, table_stream(replica.name), what)
 
 
 def note_storage(target: Database, replica: Replica, storage: str | None) -> None:

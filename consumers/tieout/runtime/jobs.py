@@ -71,6 +71,8 @@ class Jobs:
         ):
             if wanted:
                 self._spawn(job.__name__, seconds, job)
+        if config.has_wal:
+            self._spawn("publication", 2, functools.partial(watch.stand_aside, config), everywhere=True)
         if observed or config.notify:
             self._spawn("status", 3, self.observe, everywhere=True)
 
