@@ -210,6 +210,18 @@ def test_versions_from_before_epochs_and_a_held_change_keep_their_order(p, topic
     assert topic.rows() == [("b", "much too long")]
 
 
+def test_a_dead_letter_that_ended_a_binlog_does_not_outrank_the_next_binlog(p, topic):
+    p.target("create table docs (id text primary key, note text)")
+    topic.setup(top='owner = "us"')
+    for note, at in [("old", binlog(1, 5, 100, 1)), ("\0", binlog(1, 5, 200, 2)), ("new", binlog(2, 1, 10, 3))]:
+        topic.write("u", "a", note, at)
+    topic.deliver()
+    mended = p.target.one(f"select raw_value from {p.state}.held").replace(b"\\u0000", b"mended")
+    p.target(f"update {p.state}.held set state = 'waiting', raw_value = %s", mended)
+    topic.release()
+    assert (topic.rows(), p.held()) == ([("a", "new")], [])
+
+
 @pytest.mark.parametrize(
     "history",
     [

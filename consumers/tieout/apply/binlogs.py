@@ -93,9 +93,12 @@ class _History:
     ) -> int | None:
         """The epoch of a change that is read again, or that the connector has sent again."""
         own = [span for span in self.spans if span.partition in (partition, _BEFORE_EPOCHS)]
-        for span in own:
-            if span.since <= offset <= span.until:
-                return span.epoch
+        if later := [span for span in own if offset <= span.until]:
+            after = min(later, key=lambda span: span.since)
+            # One that could not be read at first may lie between two spans, and so end the earlier.
+            before = max((span for span in own if span.until < offset), key=lambda span: span.epoch, default=None)
+            ends = before and offset < after.since and _is_of(origin, [before]) and position >= before.highest
+            return before.epoch if before and ends else after.epoch
         for age, span in enumerate(sorted(own, key=lambda span: -span.epoch)):
             if not _is_of(origin, [span]) or (age and position < span.lowest):
                 continue
