@@ -14,7 +14,8 @@ from tieout.store.registry import Replica
 from tieout.store.sidelines import Span
 
 _POSITION_BITS, _POS_BITS = 80, 48  # a position is a file's number, and then `pos` in that file
-_EPOCH = log_version(1 << _POSITION_BITS, 0, 0)  # what one epoch adds to a version
+_EPOCH_SHIFT = log_version(1 << _POSITION_BITS, 0, 0).bit_length() - 1
+_BELOW_EPOCH = (1 << _EPOCH_SHIFT) - 1
 _BEFORE_EPOCHS = -1  # in place of a partition
 
 
@@ -31,8 +32,7 @@ def place(db: Database, replica: Replica, floor: int, changes: Sequence[Change])
         history.place(changes, may_begin=True)
         if len(history.epochs) > max(known, 1):
             registry.doubt(db, replica.name, "its source's binlog began anew, and may lack the last changes")
-    moved = {change.record.partition() for change in changes} | ({_BEFORE_EPOCHS} if history.adopted else set())
-    sidelines.save_spans(db, replica.id, [span for span in history.spans if span.partition in moved])
+    sidelines.save_spans(db, replica.id, [span for span in history.spans if span.partition in history.touched])
 
 
 def _before_epochs(db: Database, replica: Replica, floor: int) -> list[Span]:
@@ -47,7 +47,7 @@ class _History:
         self.epochs: dict[int, list[Span]] = {}
         for span in spans:
             self.epochs.setdefault(span.epoch, []).append(span)
-        self.adopted = False  # whether epoch 0 has just learnt its server
+        self.touched: set[int] = set()  # the partitions whose spans may have changed
 
     def place(self, changes: Sequence[Change], *, may_begin: bool) -> bool:
         """False, with the work half done, if a change is from a binlog that has no epoch and may not begin one."""
@@ -56,9 +56,9 @@ class _History:
         for change in changes:
             origin, partition = change.origin, change.record.partition()
             assert origin is not None
-            version = change.version % _EPOCH  # the transaction may be running for a second time
+            version = change.version & _BELOW_EPOCH  # the transaction may be running for a second time
             position, offset, millis = split_log_version(version)
-            span = going.get(partition)
+            span = going.get(partition) if partition in self.touched else None
             if change.snapshot:
                 epoch, position = self._of_snapshot(position, origin)
                 version = log_version(position, offset, millis)
@@ -75,11 +75,12 @@ class _History:
                 epoch = found
             elif span := self._span_for(partition, version, origin, may_begin):
                 epoch = _extend(span, position, offset, millis, origin)
+                self.touched.add(partition)
                 top = _top(last := self.epochs[max(self.epochs)])
                 going = {other.partition: other for other in last}
             else:
                 return False
-            change.version = epoch * _EPOCH + version
+            change.version = epoch << _EPOCH_SHIFT | version
         return True
 
     def _of_snapshot(self, position: int, origin: Origin) -> tuple[int, int]:
@@ -124,7 +125,8 @@ class _History:
             return own
         for span in self.epochs.get(epoch, ()):
             if not span.servers:
-                span.servers, self.adopted = [origin.server], True
+                span.servers = [origin.server]
+                self.touched.add(span.partition)
         self.spans.append(span := Span(partition, epoch, offset, offset, [], position, position, 0, -1, position))
         self.epochs.setdefault(epoch, []).append(span)
         return span

@@ -207,9 +207,11 @@ def before_anew(changes: list[Change], floor: int) -> int:
         return len(changes)
     highest: dict[Key, int] = {}
     for place, change in enumerate(changes):
-        known = highest.get(change.key, 0)
-        if (floor and defies_truncate(change, floor)) or (change.version < known and began_anew(change, known)):
+        if floor and defies_truncate(change, floor):
             return place
-        if change.version > known and not change.snapshot:
+        if change.version < highest.get(change.key, 0):
+            if began_anew(change, highest[change.key]):
+                return place
+        elif not change.snapshot:
             highest[change.key] = change.version
     return len(changes)

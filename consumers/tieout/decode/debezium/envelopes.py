@@ -20,6 +20,7 @@ __all__ = ["Description", "EnvelopeDecoder", "Hints"]
 
 _encode = msgspec.json.Encoder().encode
 _uuid = msgspec.msgpack.Decoder(UUID).decode  # given 16 bytes with their header, several times faster than UUID()
+_MILLIS = (1 << 48) - 1
 _BACKSLASH = ord("\\")
 _WITH_IMAGE = ("c", "u", "r")
 _OTHER_KEY = {"c": "__debezium.oldkey", "d": "__debezium.newkey"}  # the headers of a key change's two halves
@@ -147,7 +148,9 @@ class EnvelopeDecoder:
             at,
             snapshot=snapshot,
             partial=incomplete,
-            origin=Origin(source.server_id or 0, _sent(envelope.ts_ms or millis)) if connector in BINLOGS else None,
+            origin=Origin(source.server_id or 0, (envelope.ts_ms or millis) & _MILLIS)
+            if connector in BINLOGS
+            else None,
             moved=moved,
         )
 
@@ -188,9 +191,3 @@ class EnvelopeDecoder:
             if "\0" in name or (value and "\0" in value):
                 problem = ValueError("it holds a NUL, which PostgreSQL's text cannot. Remove that in the source")
                 raise self._hints.blame(name.replace("\0", ""), problem)
-
-
-def _sent(millis: int) -> int:
-    if not 0 <= millis < 1 << 48:
-        raise ValueError("its `ts_ms` is out of range")
-    return millis
