@@ -50,7 +50,7 @@ def run(bench):
             stack.enter_context(sink.writing(peer, connector.topics["docs"], flattened=True, tasks=1))
             sides.append(("Debezium", peer, connector.connect))
         for _, _, connect in sides:
-            connect.pause()
+            connect.stop()
         for side in sides:
             _measure(*side, max(RATES), seconds)  # to warm the workers' JIT
         found = bench.interleave([partial(_measure, *side, rate, seconds) for rate in RATES for side in sides])
@@ -77,7 +77,7 @@ def _measure(name, p, connect, rate, seconds):
         eventually(lambda: p.target.one(f"select count(*) {new}"), p.source.one(f"select count(*) {new}"), 120)
         rows = p.target(f"select written_by, extract(epoch from updated_at)::float {new}")
         eventually(lambda: all(transaction in heard for transaction, _ in rows))
-    connect.pause()
+    connect.stop()
     workload.check(p, f"(select {', '.join(workload.NAMES)} {new})")
     delays = [(heard[transaction] - at) * 1000 for transaction, at in rows if at > began + SETTLING]
     cuts, label = statistics.quantiles(delays, n=100), f"{name} at {rate:,}/s"

@@ -83,7 +83,7 @@ def tieout(bench):
             eventually(lambda: mediator.source.one(completed), orders, seconds=60 + count / 50)
             seconds = time.perf_counter() - began
             for p in both:
-                p.connect.pause()  # an idle one takes a tenth of a core
+                p.connect.stop()  # an idle one takes a tenth of a core
             check(receiver.source, count)
             return count / seconds
 

@@ -3,21 +3,10 @@
 -- that tieout.outbox would refuse is refused. An empty `outbox` stops it.
 --   psql -1 -v ON_ERROR_STOP=1 -v name=erp -v outbox=public.outbox -f adopt_outbox.sql
 \set schema tieout_capture_ :name
+\set trigger_schema tieout_trigger_ :name
 set local lock_timeout = '500ms';
-set local search_path = :"schema", pg_temp;
+set local search_path = :"schema", :"trigger_schema", pg_temp;
 set local tieout.adopted = :'outbox';
-
-create or replace function forward() returns trigger language plpgsql security definer
-set search_path from current as $$
-begin
-    insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload)
-    values (case when new.id::text ~* '^[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}$' then new.id::text
-                 else md5(tg_table_name || ':' || new.id::text) end::uuid,
-            coalesce(new.aggregatetype::text, ''), coalesce(new.aggregateid::text, ''), coalesce(new.type::text, ''),
-            new.payload::text)
-    on conflict (id) do nothing;
-    return null;
-end $$;
 
 do $$
 declare

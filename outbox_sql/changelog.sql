@@ -1,15 +1,30 @@
 -- One pipeline's changelog, markers and publication. Run outbox.sql first. Safe to repeat.
 --   psql -1 -v ON_ERROR_STOP=1 -v name=erp -f changelog.sql
 \set schema tieout_capture_ :name
+\set trigger_schema tieout_trigger_ :name
 \set slot tieout_ :name
 set local lock_timeout = '500ms';
 
 -- hstore turns a row of any types into text literals without loss; to_json does not.
 create extension if not exists hstore with schema tieout;
 
--- No role but the connector's is given USAGE on this schema. Writers reach capture() through the triggers alone.
+-- Every writer of a table must be allowed to execute capture(), but may reach it through the triggers alone. So it is
+-- kept in a schema of its own, apart from the tables, whose readers need USAGE. It is here only while this file runs.
 create schema if not exists :"schema";
-set local search_path = :"schema", pg_temp;
+create schema if not exists :"trigger_schema";
+set local search_path = :"schema", :"trigger_schema", pg_temp;
+
+create or replace procedure move_trigger_functions(home text) language plpgsql as $$
+declare
+    routine regprocedure;
+begin
+    for routine in select p.oid from pg_proc p join pg_namespace n on n.oid = pronamespace
+                   where nspname = any (current_schemas(false)) and nspname <> home
+                     and proname in ('capture', 'capture_shared', 'forward') loop
+        execute format('alter function %s set schema %I', routine, home);
+    end loop;
+end $$;
+call move_trigger_functions(:'schema');
 
 create table if not exists pipeline (
     only_row boolean primary key default true check (only_row),
@@ -233,6 +248,19 @@ begin
     end loop;
 end $$;
 
+-- For the trigger that adopt_outbox.sql makes.
+create or replace function forward() returns trigger language plpgsql security definer
+set search_path from current as $$
+begin
+    insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload)
+    values (case when new.id::text ~* '^[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}$' then new.id::text
+                 else md5(tg_table_name || ':' || new.id::text) end::uuid,
+            coalesce(new.aggregatetype::text, ''), coalesce(new.aggregateid::text, ''), coalesce(new.type::text, ''),
+            new.payload::text)
+    on conflict (id) do nothing;
+    return null;
+end $$;
+
 -- A fence is one marker for every partition of every topic. A target that has them all has everything that
 -- committed before the fence was called. The connector's heartbeat is a fence too.
 create table if not exists topics (
@@ -281,7 +309,9 @@ begin
 end $$;
 
 revoke all on function write_message, note_edit, key_names, fence, require_slot from public;
-grant execute on function capture, capture_shared, never_called, capture_truncate to public;
+revoke all on routine capture_truncate, move_trigger_functions from public;
+grant execute on function capture, capture_shared, never_called to public;
+call move_trigger_functions(:'trigger_schema');
 
 do $$ begin
     if not exists (select from pg_publication join pipeline on pubname = slot) then

@@ -2,7 +2,8 @@
 -- It reads the messages, writes fences, and prunes what has been accounted for.
 --   psql -1 -v ON_ERROR_STOP=1 -v name=erp -v role=tieout -f grant_consumer.sql
 \set schema tieout_capture_ :name
-grant usage on schema tieout, :"schema" to :"role";
+\set trigger_schema tieout_trigger_ :name
+grant usage on schema tieout, :"schema", :"trigger_schema" to :"role";
 grant execute on function :"schema".fence to :"role";
 grant select on tieout.versions, tieout.events, :"schema".pipeline, :"schema".captured, :"schema".fences to :"role";
 grant select, usage on :"schema".versions to :"role";

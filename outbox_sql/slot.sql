@@ -4,8 +4,17 @@
 --   psql -v ON_ERROR_STOP=1 -v name=erp -f slot.sql
 \set slot tieout_ :name
 
-select pg_create_logical_replication_slot(:'slot', 'pgoutput')
-where not exists (select from pg_replication_slots where slot_name = :'slot');
+-- From PostgreSQL 17 on it is a failover slot, of which standbys can keep a copy.
+set tieout.slot = :'slot';
+do $$ begin
+    if exists (select from pg_replication_slots where slot_name = current_setting('tieout.slot')) then
+        return;
+    elsif current_setting('server_version_num')::int >= 170000 then
+        perform pg_create_logical_replication_slot(current_setting('tieout.slot'), 'pgoutput', failover => true);
+    else
+        perform pg_create_logical_replication_slot(current_setting('tieout.slot'), 'pgoutput');
+    end if;
+end $$;
 
 -- The first pipeline is owed every event; a later one, those that follow its slot.
 insert into tieout.pipelines (name, born)

@@ -2,12 +2,13 @@
 --   psql -1 -v ON_ERROR_STOP=1 -v name=erp -f uninstall.sql
 --   psql -c "select pg_drop_replication_slot('tieout_erp')"
 \set schema tieout_capture_ :name
+\set trigger_schema tieout_trigger_ :name
 \set slot tieout_ :name
 \set wal_slot :slot __wal
 set local lock_timeout = '500ms';
 
 drop publication if exists :"slot", :"wal_slot";
-drop schema if exists :"schema" cascade;  -- takes the triggers with it
+drop schema if exists :"schema", :"trigger_schema" cascade;  -- takes the triggers with it
 delete from tieout.pipelines where name = :'slot';
 delete from tieout.versions where part = :'schema';
 

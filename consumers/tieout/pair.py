@@ -20,7 +20,9 @@ def back(config: Config) -> Config | None:
     return Config(
         config.partner.name,
         config.owner,
-        source=Source(config.target.dsn, relay=connect is None),
+        source=Source(
+            config.target.dsn, relay=connect is None, filtered_publications=config.target.filtered_publications
+        ),
         target=Target(config.source.dsn) if config.source and not pushes else config.target,
         kafka=config.kafka,
         connect=connect,

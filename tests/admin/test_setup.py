@@ -68,8 +68,8 @@ def test_from_init_to_teardown(p):
     p.connect.put(p.connect.settings() | {"poll.interval.ms": "500"})
     assert "poll.interval.ms is not what tieout.toml asks for" in p.cli("doctor", status=1)
     assert password not in p.cli("connector", "print")
-    assert "PAUSED" in p.cli("connector", "pause")
-    assert f"connector tieout-{p.name} is PAUSED" in p.cli("status", status=1)
+    assert "STOPPED" in p.cli("connector", "pause")
+    assert f"connector tieout-{p.name} is STOPPED" in p.cli("status", status=1)
     assert "RUNNING" in p.cli("connector", "resume")
 
     assert "--yes" in p.cli("teardown", status=2)

@@ -14,10 +14,10 @@ from tieout.errors import TieoutError, counted
 from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.pg import catalog
-from tieout.pg.db import source_of, target_of
+from tieout.pg.db import Database, source_of, target_of
 from tieout.reconcile import schedule
 from tieout.retry import summary
-from tieout.sources import capture, ddl
+from tieout.sources import capture, ddl, slots
 from tieout.store import polls, registry, verdicts
 from tieout.tables import duration
 
@@ -98,16 +98,29 @@ def _source(config: Config) -> Found:
             )
         else:
             yield from _problems(requirements.triggers(source, tables))
-        if source.value("show max_slot_wal_keep_size") == "-1" and not config.relays:
-            yield (
-                "warning",
-                "A stopped connector could fill the source's disk with WAL. Set max_slot_wal_keep_size; "
-                "`tieout heal` recovers a slot that passes it.",
-            )
-        if (health := capture.health(source)) and health.slot == "unreserved":
+        if config.has_connector:
+            yield from _slots(config, source)
+
+
+def _slots(config: Config, source: Database) -> Found:
+    if source.value("show max_slot_wal_keep_size") == "-1":
+        yield (
+            "problem",
+            "Nothing bounds the slot, so a stopped connector would fill the source's disk with WAL. Choose a size that "
+            "the disk can spare, and run: ALTER SYSTEM SET max_slot_wal_keep_size = '20GB'; SELECT pg_reload_conf(). "
+            "`tieout heal` recovers a slot that passes it.",
+        )
+    for slot in (config.slot, config.wal_slot):
+        if capture.slot_status(source, slot) == "unreserved":
             yield (
                 "problem",
-                "The slot is about to be invalidated. Start the connector, or raise max_slot_wal_keep_size.",
+                f"The slot {slot} is about to be invalidated. Start its connector, or raise max_slot_wal_keep_size.",
+            )
+        if slots.lacks_failover(source, slot):
+            yield (
+                "warning",
+                f"{slot} is no failover slot, so no standby keeps a copy of it. Run `tieout setup`. Or pause its "
+                f"connector, and have a DBA connect with replication=database and run: {slots.failover_command(slot)}",
             )
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import psycopg
 
 from tieout import fence, pair
-from tieout.admin import activity, conflicts
+from tieout.admin import activity, conflicts, disk, hazards
 from tieout.admin.status import SILENT_SECONDS, PartitionStatus, Status, TableStatus, age, judge_heartbeat, judge_target
 from tieout.config import Config
 from tieout.errors import Gap, Outage, TieoutError
@@ -18,7 +18,7 @@ from tieout.messages import Partition
 from tieout.pg.db import Database, source_of, target_of
 from tieout.reconcile import schedule
 from tieout.retry import summary, wait_until
-from tieout.sources import capture, logs
+from tieout.sources import capture, holdings, logs
 from tieout.store import held, inbox, progress, registry, state, verdicts
 
 
@@ -88,6 +88,7 @@ class Inspector:
                 now.contended = conflicts.contended(self._source, self._target, other._source, lag, skew)
 
     def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
+        _add_hazards(now, hazards.of_target(self.config, target))
         if not (self.config.kafka or target.exists()):
             raise TieoutError("Nothing has been reconciled yet. Run: tieout reconcile")
         found = state.read(target)
@@ -124,10 +125,14 @@ class Inspector:
         return rows
 
     def _read_source(self, now: Status, source: Database, target: Database | None) -> None:
+        _add_hazards(now, hazards.of_source(self.config, source))
         if health := capture.health(source):
             if self.config.has_connector:
                 now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
             now.hottest_keys = logs.hottest_keys(source)
+            now.holdings = holdings.read(source, self.config.slot)
+            for key, text in disk.problems(now.holdings):
+                now.add(key, text)
         if target:
             watch.check_source(self.config, source, target)
             for problem in watch.unseen_changes(source, target):
@@ -193,6 +198,11 @@ def _reaching(now: Status, service: str) -> Iterator[None]:
     except psycopg.Error as error:
         now.reachable[service] = not isinstance(error, psycopg.OperationalError)
         now.add(service, f"The {service} cannot be read: {summary(error)}. Check it with: tieout doctor")
+
+
+def _add_hazards(now: Status, texts: Iterator[str]) -> None:
+    for text in texts:
+        now.add(f"hazard {text}", text)
 
 
 def _skew(db: Database) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 import psycopg
 
-from tieout.admin import requirements
+from tieout.admin import hazards, requirements
 from tieout.admin.wanted import Wanted, expand
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
@@ -15,7 +15,7 @@ from tieout.decode.records import envelope_decoder
 from tieout.errors import ConfigError, Drift
 from tieout.jobs import audit
 from tieout.messages import table_stream
-from tieout.pg import catalog, create, mapping
+from tieout.pg import catalog, create, dumps, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
 from tieout.retry import is_outage, summary
@@ -34,6 +34,19 @@ def sync(
     unfit: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Do it, in the caller's transaction, and say what was done."""
+    requirements.refuse(hazards.of_target(config, target))
+    with dumps.kept_working(target):
+        return _sync(config, source, target, tables, adopt, unfit)
+
+
+def _sync(
+    config: Config,
+    source: Database | None,
+    target: Database,
+    tables: list[Wanted],
+    adopt: Collection[str],
+    unfit: Mapping[str, str] | None,
+) -> list[str]:
     done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
     state.migrate(target)
     followed = config.kafka is None and target.value("select exists (select from @.progress)")

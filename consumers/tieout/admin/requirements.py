@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from tieout.admin import hazards
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, quote
-from tieout.sources import capture
+from tieout.sources import capture, slots
 from tieout.tables import Shape
 
 
@@ -58,6 +59,7 @@ def source_for_streaming(source: Database, config: Config) -> Iterator[str]:
         yield f"The source's encoding is {encoding}, and Debezium reads only UTF8. Use a UTF8 database."
     if source.value("select pg_is_in_recovery()"):
         yield "The source is a standby, which takes no triggers. Point source.dsn at the primary."
+    yield from hazards.of_source(config, source)
 
 
 def source_for_installing(source: Database, config: Config, shapes: list[Shape]) -> Iterator[str]:
@@ -73,9 +75,7 @@ def source_for_installing(source: Database, config: Config, shapes: list[Shape])
         yield f"Another database on the source's server has the slot {config.slot}. Choose another `name`."
     if not here and free < 1:
         yield "The source has no free replication slot. Raise max_replication_slots, or drop one that is unused."
-    replicates = """select bool_or(rolsuper or rolreplication) filter (where rolname = current_user)
-                           or bool_or(rolname = 'rds_replication' and pg_has_role(oid, 'member')) from pg_roles"""
-    if not here and not source.value(replicates):
+    if not here and not slots.may_replicate(source):
         yield f"We may not create a replication slot. Run ALTER ROLE {_role(source)} REPLICATION, {dba}"
     if not source.value("select exists (select from pg_available_extensions where name = 'hstore')"):
         yield "The source lacks the hstore extension. Install PostgreSQL's contrib package on its server."

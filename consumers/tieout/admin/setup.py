@@ -191,8 +191,7 @@ class Setup:
             outbox = ddl.installed_format(source, "outbox") != ddl.FORMAT
             ddl.run_ddl(source, ddl.install_script(config, outbox=outbox))
             self.report("install the outbox, the changelog and the publication in the source")
-        if script := sql.grants(config):
-            ddl.run_ddl(source, script)
+        ddl.run_ddl(source, sql.grants(config))
 
     def _install_stream(self, stream: Stream) -> None:
         assert self.cluster is not None
@@ -209,6 +208,8 @@ class Setup:
             stream.create_topics(self.cluster, self.report)
         stream.aim_markers(self.cluster)
         if "connector" in self.parts:
+            if "source" in self.parts:
+                stream.make_failover(self.report)
             changed = not stream.is_running()
             stream.configure()
             if new_slot:
@@ -278,7 +279,8 @@ def set_up(config: Config, report: Report, skip: Collection[str], adopt: Collect
     Setup(config, lambda _: None, skip, adopt).run(dry_run=True)
     with target_of(config) as target:
         checkable = all(catalog.find(target, name) for name in back.tables)
-    with pair.from_behind():
+    with pair.from_behind(), source_of(back) as behind:
+        refuse(requirements.source_for_streaming(behind, back))
         if checkable:
             Setup(back, lambda _: None, skip).run(dry_run=True)
     forward.run(dry_run=dry_run)

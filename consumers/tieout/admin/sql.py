@@ -1,10 +1,10 @@
 """The SQL that set-up and teardown run in the source, and the same as scripts for a DBA to apply with psql."""
 
-from tieout.admin import requirements, wanted
+from tieout.admin import hazards, requirements, wanted
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError
-from tieout.pg import catalog, mapping
+from tieout.pg import catalog, dumps, mapping
 from tieout.pg.db import Database, literal
 from tieout.sources import capture, ddl
 
@@ -40,7 +40,7 @@ def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[
 
 def grants(config: Config) -> str:
     emitters = config.source.emitters if config.source else ()
-    script = "".join(ddl.script(config, "grant_emitter.sql", role=role) for role in emitters)
+    script = dumps.script() + "".join(ddl.script(config, "grant_emitter.sql", role=role) for role in emitters)
     role = str(config.connect.config.get("database.user", "")) if config.connect else ""
     if role and not role.startswith("${"):
         script += ddl.script(config, "grant_connector.sql", role=role)
@@ -50,6 +50,7 @@ def grants(config: Config) -> str:
 def install(config: Config, source: Database) -> str:
     """Every statement creates only what is missing or replaces a function, so this is the upgrade too."""
     head, role = _head(config, "Installs or upgrades"), source.conn.info.user
+    requirements.refuse(hazards.of_source(config, source))
     ours = "".join(ddl.script(config, file, role=role) for file in ("grant_connector.sql", "grant_consumer.sql"))
     slots = ddl.slot_script(config, wal=False) + (ddl.slot_script(config, wal=True) if config.has_wal else "")
     calls = table_calls(config, source, wanted.from_source(config, source)).values()

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from tieout.admin.activity import Activity
 from tieout.errors import counted
+from tieout.sources.holdings import Holdings
 from tieout.store import progress, state
 from tieout.store.held import Group
 from tieout.store.verdicts import Verdict
@@ -54,6 +55,7 @@ class Status(Struct):
     slot: str | None = None
     streaming: bool | None = None
     wal_bytes: int | None = None
+    holdings: Holdings | None = None
     heartbeat_age: float | None = None
     consumers: int | None = None
     clock_skew: dict[str, float] = field(default_factory=dict)  # seconds that each database is ahead of this machine

@@ -15,9 +15,10 @@ from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
 from tieout.kafka.publish import LARGEST_RECORD
+from tieout.kafka.yielding import yielding
 from tieout.pg.db import Database
 from tieout.retry import wait_until
-from tieout.sources import capture, ddl
+from tieout.sources import capture, ddl, slots
 from tieout.tables import Settings, Shape
 
 Report = Callable[[str], None]
@@ -58,13 +59,20 @@ class Stream:
     def settings(self) -> dict[str, str]:
         health = capture.health(self.source)
         ours = connector.settings(self.config, capture.login(self.source), self.logged)
-        return ours | {connector.SOURCE_ID: health.installation if health else ""}
+        return yielding(self.config, ours) | {connector.SOURCE_ID: health.installation if health else ""}
 
     def has_slot(self) -> bool:
         return capture.slot_status(self.source, self.slot) not in (None, "lost")
 
     def create_slot(self) -> None:
         ddl.run_each(self.source, ddl.slot_script(self.config, wal=self.wal))
+
+    def make_failover(self, report: Report) -> None:
+        """For a slot from before PostgreSQL 17, or from an older tieout. That leaves the connector stopped."""
+        if self.config.source and slots.lacks_failover(self.source, self.slot) and slots.may_replicate(self.source):
+            self.stop()
+            slots.make_failover(self.source, self.config.source.dsn, self.slot)
+            report(f"make {self.slot} a failover slot")
 
     def create_topics(self, cluster: Cluster, report: Report) -> None:
         partitions = self.config.topics.partitions

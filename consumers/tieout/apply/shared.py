@@ -196,7 +196,7 @@ class SharedWriter(TableWriter):
         numbers = [str(table.target.column(name).number) for name in table.target_key]
         arguments = (literal(table.name_across), listed(table.target_key), f"{listed(numbers)}::smallint[]")
         call = f"capture_shared({', '.join(arguments)}, {listed(list(table.mapping))}, '{{}}', '', 'r', null, t)"
-        self.replica.projection.look(self.tx.db, keys, f"{quote(self._partner.capture_schema)}.{call}", "for update")
+        self.replica.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
 
 
 def _trespass(change: Change, field: str, action: str, value: str | None = None, owners: str | None = None) -> Trespass:

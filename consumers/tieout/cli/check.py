@@ -11,12 +11,21 @@ commands = typer.Typer()
 
 
 @commands.command()
-def status(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+def status(
+    config: ConfigFile = DEFAULT_CONFIG,
+    json: Json = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="Print Prometheus gauges, and exit with 0.")] = False,
+) -> None:
     """Show lag, slot, connector, dead letters and verdicts."""
     from tieout.admin import inspector
     from tieout.cli import reports
 
-    now = inspector.gather(load(config))
+    now = inspector.gather(loaded := load(config))
+    if metrics:
+        from tieout.runtime.gauges import exposition
+
+        print(exposition(loaded, now), end="")
+        return
     if json:
         print_json(now)
     else:

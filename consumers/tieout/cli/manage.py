@@ -166,15 +166,20 @@ def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json
 @connector.command("resume")
 @connector.command("restart")
 def connector_steer(context: typer.Context, wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Do that, and wait for it. While it is paused, the slot holds WAL in the source."""
+    """Do that, and wait for it. A paused connector is STOPPED: it leaves the source, whose slot holds WAL for it."""
+    from tieout.admin import hazards, requirements
     from tieout.kafka.connector import connect_of
+    from tieout.pg.db import source_of
 
-    connect = connect_of(load(config), wal=wal)
+    loaded = load(config)
+    connect = connect_of(loaded, wal=wal)
     if connect.settings() is None:
         raise ConfigError(f"There is no connector {connect.name}. Run: tieout setup")
     if context.info_name == "pause":
-        connect.pause()
+        connect.stop()
     else:
+        with source_of(loaded) as source:
+            requirements.refuse(hazards.of_streaming(loaded, source))
         if context.info_name == "restart":
             connect.stop()
         connect.start()

@@ -1,7 +1,8 @@
 """Reports as people read them."""
 
-from rich.filesize import decimal
+from collections.abc import Iterator
 
+from tieout.admin import disk
 from tieout.admin.ages import ago, span
 from tieout.admin.explain import Explanation, Image, Logged
 from tieout.admin.reconcile import Report
@@ -9,6 +10,7 @@ from tieout.admin.status import Status
 from tieout.cli.common import print_table, say
 from tieout.errors import counted
 from tieout.messages import key_text, split_log_version
+from tieout.sources.holdings import Holdings
 from tieout.store.verdicts import Verdict
 
 _SHOWN = 10
@@ -34,8 +36,9 @@ def _details(now: Status) -> None:
     if now.connector:
         lines.append(("connector", now.connector))
     if now.slot:
-        activity = "streaming" if now.streaming else "not streaming"
-        lines.append(("slot", f"{now.slot}, {activity}; this pipeline holds {decimal(now.wal_bytes or 0)} of WAL"))
+        lines.append(("slot", f"{now.slot}, {'streaming' if now.streaming else 'not streaming'}"))
+    if now.holdings:
+        lines += _holdings(now.holdings)
     if now.partitions:
         lag = sum(partition.lag or 0 for partition in now.partitions)
         seconds = max(partition.lag_seconds or 0 for partition in now.partitions)
@@ -95,6 +98,16 @@ def _details(now: Status) -> None:
                 f"\n{table.name} has {', '.join(table.unmapped)}, which the replica lacks. "
                 f"To add it: tieout setup --adopt {table.name}"
             )
+
+
+def _holdings(found: Holdings) -> Iterator[tuple[str, str]]:
+    if found.own and found.own.wal_bytes is not None:
+        yield "slot holds", disk.wal_text(found, found.own)
+    if found.own and found.own.changelog:
+        yield "changelog", disk.log_text(found.own.changelog)
+    yield "outbox", disk.log_text(found.outbox)
+    for other in found.others:
+        yield f"pipeline {disk.name_of(other)}", disk.holder_text(found, other)
 
 
 def _value(text: str | None) -> str:

@@ -61,11 +61,13 @@ def heal(
 ) -> None:
     """Recover from a lost slot, expired offsets or a restore."""
     from tieout import pair
+    from tieout.admin import hazards, requirements
     from tieout.admin.heal import heal
     from tieout.runtime.handlers import load_app
     from tieout.runtime.pipeline import Pipeline
 
     loaded = load(config)
+    requirements.refuse(hazards.of_healing(loaded))
     for direction in pair.both(loaded):
         with pair.from_behind(direction):
             heal(direction, load_app(direction), did, accept_loss=accept_loss)

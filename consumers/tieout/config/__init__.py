@@ -22,10 +22,12 @@ class Source(Struct, frozen=True):
     emitters: tuple[str, ...] = ()  # roles that may call tieout.emit
     outbox: str | None = None  # an outbox table of the user's, in Debezium's shape
     relay: bool = False  # we publish the outbox and the changelog ourselves, with no Debezium
+    filtered_publications: tuple[str, ...] = ()  # FOR ALL TABLES, but their readers skip tables that they do not know
 
 
 class Target(Struct, frozen=True):
     dsn: str
+    filtered_publications: tuple[str, ...] = ()
 
 
 class Connect(Struct, frozen=True):
@@ -166,6 +168,11 @@ class Config(Struct, frozen=True):
     @property
     def capture_schema(self) -> str:
         return self.slot.replace("_", "_capture_", 1)
+
+    @property
+    def trigger_schema(self) -> str:
+        """Has the functions that write messages for any role, so that no reader of our tables can call them."""
+        return self.slot.replace("_", "_trigger_", 1)
 
     @property
     def state_schema(self) -> str:

@@ -118,11 +118,8 @@ class Connect:
     def restart(self) -> None:
         self._call("POST", f"{self._path}/restart?includeTasks=true")
 
-    def pause(self) -> None:
-        self._call("PUT", f"{self._path}/pause")
-        self._await("PAUSED")
-
     def stop(self) -> None:
+        """Connect's own pause keeps the task's session in the source, and the source's shutdown waits for it."""
         if self._call("PUT", f"{self._path}/stop") is not None:
             self._await("STOPPED")
 

@@ -1,17 +1,21 @@
 """The pipeline's status as metrics. Every consumer reports the same values, so rules take their `max`."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tieout import pair
+from tieout.admin import disk
 from tieout.admin.status import Status, TableStatus
 from tieout.config import Config
 from tieout.reconcile import schedule
+from tieout.sources.holdings import Holdings
 
 Sample = tuple[dict[str, object], float | None]
 _VERDICTS = ("agreed", "repaired", "diverged", "unverified")
@@ -23,7 +27,7 @@ class StatusCollector(Collector):
     """Serves the status that was last gathered, so that a scrape waits for no service."""
 
     def __init__(self, config: Config, latest: Callable[[], Status | None]) -> None:
-        self._config, self._back, self._latest = config, pair.back(config), latest
+        self._config, self._latest = config, latest
         self._seen: tuple[Status | None, float] = (None, time.monotonic())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -35,14 +39,64 @@ class StatusCollector(Collector):
             "How long scrapes have been served the same status, from which the other gauges come",
             time.monotonic() - self._seen[1],
         )
-        back = _gauges(self._back, now.back) if now and now.back and self._back else {}
-        for name, (description, samples) in (_gauges(self._config, now) if now else {}).items():
-            family = GaugeMetricFamily(f"tieout_{name}", description)
-            mirrored = back[name][1] if back and name not in _OF_BOTH else []
-            for labels, value in samples + [(labels | {"direction": "back"}, value) for labels, value in mirrored]:
-                if value is not None:
-                    family.add_sample(family.name, {key: str(label) for key, label in labels.items()}, float(value))
-            yield family
+        if now:
+            yield from _families(self._config, now, {})
+
+
+class _Once(Collector):
+    def __init__(self, families: Iterable[GaugeMetricFamily]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        return self._families
+
+
+def exposition(config: Config, now: Status) -> str:
+    """The gauges as text, for when no consumer serves them. No scrape adds the `pipeline` label, so they carry it."""
+    return generate_latest(_Once(_families(config, now, {"pipeline": config.name}))).decode()
+
+
+def _families(config: Config, now: Status, common: dict[str, object]) -> Iterator[GaugeMetricFamily]:
+    way_back = pair.back(config)
+    back = _gauges(way_back, now.back) if now.back and way_back else {}
+    for name, (description, samples) in _gauges(config, now).items():
+        family = GaugeMetricFamily(f"tieout_{name}", description)
+        mirrored = back[name][1] if name in back and name not in _OF_BOTH else []
+        for labels, value in samples + [(labels | {"direction": "back"}, value) for labels, value in mirrored]:
+            if value is not None:
+                texts = {key: str(label) for key, label in (common | labels).items()}
+                family.add_sample(family.name, texts, float(value))
+        yield family
+
+
+def _disk_gauges(found: Holdings) -> dict[str, tuple[str, list[Sample]]]:
+    logs = {"outbox": found.outbox} | ({"changelog": found.own.changelog} if found.own and found.own.changelog else {})
+    has_slot = found.own is not None and found.own.wal_bytes is not None
+    return {
+        "slot_wal_limit_bytes": (
+            "How much WAL the slot may hold before it is invalidated",
+            [({}, math.inf if found.wal_limit is None else found.wal_limit)] * has_slot,
+        ),
+        "source_wal_bytes_per_second": (
+            "How fast the source writes WAL, and so how fast a slot grows that nobody reads",
+            [({}, found.wal_bytes_per_second)],
+        ),
+        "log_bytes": (
+            "Size of the changelog and the outbox",
+            [({"log": name}, log.bytes) for name, log in logs.items()],
+        ),
+        "log_bytes_per_second": (
+            "What each has gained, on average since its oldest row",
+            [({"log": name}, log.bytes_per_second) for name, log in logs.items()],
+        ),
+        "abandoned": (
+            "Whether a pipeline of this source, this one included, holds its disk and looks abandoned",
+            [
+                ({"name": disk.name_of(holder)}, bool(disk.neglect(found, holder)))
+                for holder in filter(None, [found.own, *found.others])
+            ],
+        ),
+    }
 
 
 def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
@@ -82,6 +136,7 @@ def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
         "lag_seconds": ("Age of the last record applied, where more wait", per_partition("lag_seconds")),
         "heartbeat_age_seconds": ("Age of the last heartbeat that every partition has applied", one(now.heartbeat_age)),
         "slot_wal_bytes": ("WAL that the slot holds in the source", one(now.wal_bytes)),
+        **(_disk_gauges(now.holdings) if now.holdings else {}),
         "connector_task": (
             "The task's state",
             [({"state": s}, s == now.connector) for s in _TASK_STATES if now.connector],

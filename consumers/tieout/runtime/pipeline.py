@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tieout import fence, pair
-from tieout.admin import inspector, notify, reconcile, replicas
+from tieout.admin import hazards, inspector, notify, reconcile, replicas, requirements
 from tieout.admin.status import Problem
 from tieout.config import Config
 from tieout.errors import ConfigError, Halt, counted, nearest
@@ -17,6 +17,7 @@ from tieout.jobs import inputs, load
 from tieout.jobs.consume import Consumer
 from tieout.kafka.cluster import Cluster
 from tieout.messages import aggregate_stream, table_stream
+from tieout.pg import dumps
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, target_of
 from tieout.retry import is_outage, wait_until, waiting_out_outages
@@ -168,7 +169,9 @@ class Pipeline:
             return
         if not (config.captures or config.tables):  # a subscriber has nothing else to set up
             inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
-            state.migrate(target)
+            requirements.refuse(() if target.exists() else hazards.of_target(config, target))
+            with target.transaction(), dumps.kept_working(target):
+                state.migrate(target)
         state.read(target)
         if (self.app.command_handlers or self.app.processes) and not target.beside(config.capture_schema).exists():
             raise ConfigError(

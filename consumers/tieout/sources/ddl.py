@@ -13,12 +13,12 @@ from tieout.tables import Settings, Shape
 
 FORMAT = 3
 _LOCK_PATIENCE = 60
+_PARAGRAPH = ";\n\n"  # ends each part of slot.sql
 
 
 def script(config: Config, file: str, **variables: str) -> str:
-    return scripts.render(
-        "tieout_outbox_sql", file, schema=config.capture_schema, slot=config.slot, wal_slot=config.wal_slot, **variables
-    )
+    schemas = {"schema": config.capture_schema, "trigger_schema": config.trigger_schema}
+    return scripts.render("tieout_outbox_sql", file, slot=config.slot, wal_slot=config.wal_slot, **schemas, **variables)
 
 
 def run_ddl(db: Database, statements: str) -> None:
@@ -47,18 +47,20 @@ def installed_format(db: Database, part: str) -> int | None:
 
 
 def install_script(config: Config, *, outbox: bool = True) -> str:
-    return (script(config, "outbox.sql") if outbox else "") + script(config, "changelog.sql")
+    filtered = array(config.source.filtered_publications if config.source else ())
+    files = ["check_publications.sql", *["outbox.sql"] * outbox, "changelog.sql", "stand_aside.sql"]
+    return "".join(script(config, file, filtered=filtered) for file in files)
 
 
 def slot_script(config: Config, *, wal: bool) -> str:
     """The second connector's slot is no pipeline, and is not owed the outbox's events."""
     if not wal:
-        return script(config, "slot.sql").split(";\n", config.relays)[-1]
-    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(";\n")[0] + ";\n"
+        return script(config, "slot.sql").split(_PARAGRAPH, config.relays)[-1]
+    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(_PARAGRAPH)[0] + ";\n"
 
 
 def run_each(db: Database, statements: str) -> None:
-    for statement in statements.split(";\n")[:-1]:  # a slot cannot share a transaction with a write
+    for statement in statements.split(_PARAGRAPH):  # a slot cannot share a transaction with a write
         db.conn.execute(statement.encode())
 
 
