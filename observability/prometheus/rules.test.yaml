@@ -229,6 +229,63 @@ tests:
               summary: "The slot holds 11GiB of WAL in the source."
               runbook_url: docs/runbook.md#tieoutslotholdswal
 
+  - name: a slot that will reach its limit, one that grows too slowly for that, and one with no limit
+    interval: 1m
+    input_series:
+      - {series: 'tieout_slot_wal_bytes{pipeline="erp", instance="a"}', values: 0+67108864x40}
+      - {series: 'tieout_slot_wal_limit_bytes{pipeline="erp", instance="a"}', values: 21474836480x40}
+      - {series: 'tieout_slot_wal_bytes{pipeline="erp", instance="a", direction="back"}', values: 0+1048576x40}
+      - {series: 'tieout_slot_wal_limit_bytes{pipeline="erp", instance="a", direction="back"}', values: 21474836480x40}
+      - series: 'tieout_slot_wal_limit_bytes{pipeline="crm", instance="c"}'
+        values: Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf
+    alert_rule_test:
+      - {eval_time: 15m, alertname: TieoutSlotGrowing, exp_alerts: []}
+      - eval_time: 20m
+        alertname: TieoutSlotGrowing
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning}
+            exp_annotations:
+              summary: "The slot gains 3.75GiB of WAL an hour, and will reach its limit within 6 hours."
+              runbook_url: docs/runbook.md#tieoutslotgrowing
+      - {eval_time: 9m, alertname: TieoutSlotUnbounded, exp_alerts: []}
+      - eval_time: 10m
+        alertname: TieoutSlotUnbounded
+        exp_alerts:
+          - exp_labels: {pipeline: crm, severity: warning}
+            exp_annotations:
+              summary: "Nothing bounds the WAL that the slot may hold."
+              runbook_url: docs/runbook.md#tieoutslotunbounded
+
+  - name: a large changelog grows, and a large outbox is pruned as fast as it is written
+    interval: 1m
+    input_series:
+      - {series: 'tieout_log_bytes{pipeline="erp", instance="a", log="changelog"}', values: 10737418240+16777216x70}
+      - {series: 'tieout_log_bytes{pipeline="erp", instance="a", log="outbox"}', values: 21474836480x70}
+    alert_rule_test:
+      - {eval_time: 59m, alertname: TieoutLogGrowing, exp_alerts: []}
+      - eval_time: 64m
+        alertname: TieoutLogGrowing
+        exp_alerts:
+          - exp_labels: {pipeline: erp, log: changelog, severity: warning}
+            exp_annotations:
+              summary: "The changelog takes 11GiB in the source, and gains over 100MiB an hour."
+              runbook_url: docs/runbook.md#tieoutloggrowing
+
+  - name: a neighbour is abandoned
+    interval: 1m
+    input_series:
+      - {series: 'tieout_abandoned{pipeline="erp", instance="a", name="erp"}', values: 0x12}
+      - {series: 'tieout_abandoned{pipeline="erp", instance="a", name="trial"}', values: 1x12}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: TieoutAbandoned, exp_alerts: []}
+      - eval_time: 10m
+        alertname: TieoutAbandoned
+        exp_alerts:
+          - exp_labels: {pipeline: erp, name: trial, severity: critical}
+            exp_annotations:
+              summary: "The pipeline trial looks abandoned, and is filling the source's disk."
+              runbook_url: docs/runbook.md#tieoutabandoned
+
   - name: a clock that is behind counts too
     interval: 1m
     input_series:

@@ -105,6 +105,49 @@ groups:
           summary: "The slot holds {{ $value | humanize1024 }}B of WAL in the source."
           runbook_url: docs/runbook.md#tieoutslotholdswal
 
+      - record: pipeline_direction:tieout_slot_wal_bytes:max
+        expr: max by (pipeline, direction) (tieout_slot_wal_bytes)
+
+      - alert: TieoutSlotGrowing
+        expr: |
+          deriv(pipeline_direction:tieout_slot_wal_bytes:max[30m]) * 3600 > 0
+          and predict_linear(pipeline_direction:tieout_slot_wal_bytes:max[30m], 6 * 3600)
+            > max by (pipeline, direction) (tieout_slot_wal_limit_bytes)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The slot gains {{ $value | humanize1024 }}B of WAL an hour, and will reach its limit within 6 hours."
+          runbook_url: docs/runbook.md#tieoutslotgrowing
+
+      - alert: TieoutSlotUnbounded
+        expr: max by (pipeline, direction) (tieout_slot_wal_limit_bytes) == +Inf
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing bounds the WAL that the slot may hold."
+          runbook_url: docs/runbook.md#tieoutslotunbounded
+
+      - record: pipeline_direction_log:tieout_log_bytes:max
+        expr: max by (pipeline, direction, log) (tieout_log_bytes)
+
+      - alert: TieoutLogGrowing
+        expr: |
+          pipeline_direction_log:tieout_log_bytes:max > 10 * 1024^3
+          and deriv(pipeline_direction_log:tieout_log_bytes:max[1h]) * 3600 > 100 * 1024^2
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.log }} takes {{ $value | humanize1024 }}B in the source, and gains over 100MiB an hour."
+          runbook_url: docs/runbook.md#tieoutloggrowing
+
+      - alert: TieoutAbandoned
+        expr: max by (pipeline, direction, name) (tieout_abandoned) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The pipeline {{ $labels.name }} looks abandoned, and is filling the source's disk."
+          runbook_url: docs/runbook.md#tieoutabandoned
+
       - alert: TieoutClockSkew
         expr: max by (pipeline, database) (abs(tieout_clock_skew_seconds)) > 2
         for: 10m
