@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RELEASE := ccfb55a
 
-.PHONY: demo test test-long test-ops lint chaos bench
+.PHONY: demo test test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
@@ -12,6 +13,18 @@ test: lint
 	scripts/need 'command -v openssl' openssl
 	scripts/need 'command -v chromium' chromium
 	$(BIN)/pytest -n 3
+
+test-harm: .venv/ready
+	$(BIN)/pytest -n 3 tests/harm
+
+test-pg18: .venv/ready
+	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer
+	programs=$$(scripts/postgres 18) && PATH="$$programs:$$PATH" TIEOUT_TEST_POSTGRES=18 \
+		$(BIN)/pytest -o addopts=--import-mode=importlib --ignore=tests/ops --ignore=tests/upgrade -n 3 -m 'pg18 and not long'
+
+test-upgrade: .venv/ready
+	scripts/install-release $(RELEASE) .venv/release-$(RELEASE)
+	TIEOUT_TEST_RELEASE=$(CURDIR)/.venv/release-$(RELEASE) $(BIN)/pytest -n 2 tests/upgrade
 
 test-long: .venv/ready
 	$(BIN)/pytest -n 2 -m long

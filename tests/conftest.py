@@ -13,8 +13,18 @@ from tests.support.direct import Direct  # noqa: E402
 from tests.support.mariadb import maria, mariadb_server  # noqa: E402, F401
 from tests.support.odata import odata  # noqa: E402, F401
 from tests.support.registry import registry  # noqa: E402, F401
-from tests.support.stack import running, turn  # noqa: E402
+from tests.support.servers import own_database  # noqa: E402, F401
+from tests.support.stack import other_postgres, running, turn  # noqa: E402
 from tieout.stack.local import Stack  # noqa: E402
+
+# Capture, set-up and the main job, which `make test-pg18` runs for a second time.
+ON_EVERY_POSTGRES = (
+    "tests/sources/test_capture.py",
+    "tests/decode/test_postgres.py",
+    "tests/admin/test_setup.py",
+    "tests/test_main_job.py",
+    "tests/harm/test_dumps.py",
+)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +46,18 @@ def pytest_configure(config):
         folder = os.environ["TIEOUT_TEST_STACK"] = f"{parent.name}/stack"
         config.add_cleanup(parent.cleanup)
         config.add_cleanup(lambda: Stack(Path(folder)).down(delete=True))
+    if os.environ.get("TIEOUT_TEST_POSTGRES") and not hasattr(config, "workerinput"):
+        servers = contextlib.ExitStack()
+        config.add_cleanup(servers.close)
+        servers.enter_context(other_postgres(int(os.environ["TIEOUT_TEST_POSTGRES"])))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("TIEOUT_TEST_POSTGRES"):
+        for item in items:
+            if item.nodeid.startswith(ON_EVERY_POSTGRES):
+                item.add_marker("pg18")
 
 
 @pytest.fixture

@@ -2,19 +2,55 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import tempfile
 from pathlib import Path
 
 from tieout.stack import jars
-from tieout.stack.local import Stack
+from tieout.stack.local import Stack, free_port
+from tieout.stack.postgres import Postgres
+
+_SERVERS = "TIEOUT_TEST_SERVERS"
+
+
+def _other_servers():
+    folder, ports = json.loads(os.environ[_SERVERS])
+    return [Postgres(name, Path(folder), port, "other-secret") for name, port in ports.items()]
+
+
+class _OnOtherPostgres(Stack):
+    """The stack's Kafka and Connect, with the servers of `other_postgres` as source and target."""
+
+    def _wire(self):
+        super()._wire()
+        self.source, self.target = _other_servers()
+
+
+@contextlib.contextmanager
+def other_postgres(major):
+    """Runs a source and a target from the programs on PATH, for this process and those that it starts."""
+    with tempfile.TemporaryDirectory(prefix="tieout-test-") as folder, contextlib.ExitStack() as started:
+        Path(folder).chmod(0o755)
+        ports = {}
+        for name in ("source", "target"):
+            ports[name] = free_port()
+            os.environ[_SERVERS] = json.dumps([folder, ports])
+            server = _other_servers()[-1]
+            started.callback(server.delete)
+            started.callback(server.kill)
+            server.start()
+            found = int((server.data / "PG_VERSION").read_text())
+            assert found == major, f"The first initdb on PATH is PostgreSQL {found}. Run: make test-pg{major}"
+        yield
 
 
 @contextlib.contextmanager
 def running():
     """A new stack, or the one in $TIEOUT_TEST_STACK, which is left running for the next run."""
     kept = os.environ.get("TIEOUT_TEST_STACK")
-    stack = Stack(Path(kept or tempfile.mkdtemp(prefix="tieout-test-")))
+    kind = _OnOtherPostgres if os.environ.get(_SERVERS) else Stack
+    stack = kind(Path(kept or tempfile.mkdtemp(prefix="tieout-test-")))
     try:
         with turn(stack, alone=False):
             jars.debezium("mariadb")
