@@ -5,16 +5,10 @@
 \set slot tieout_ :name
 
 -- From PostgreSQL 17 on it is a failover slot, of which standbys can keep a copy.
-set tieout.slot = :'slot';
-do $$ begin
-    if exists (select from pg_replication_slots where slot_name = current_setting('tieout.slot')) then
-        return;
-    elsif current_setting('server_version_num')::int >= 170000 then
-        perform pg_create_logical_replication_slot(current_setting('tieout.slot'), 'pgoutput', failover => true);
-    else
-        perform pg_create_logical_replication_slot(current_setting('tieout.slot'), 'pgoutput');
-    end if;
-end $$;
+-- It is no DO block, because making a slot inside one can fail while other transactions change the catalog.
+select format('select pg_create_logical_replication_slot(%L, ''pgoutput''%s)', :'slot',
+              case when current_setting('server_version_num')::int >= 170000 then ', failover => true' end)
+where not exists (select from pg_replication_slots where slot_name = :'slot') \gexec
 
 -- The first pipeline is owed every event; a later one, those that follow its slot.
 insert into tieout.pipelines (name, born)

@@ -53,7 +53,7 @@ def test_writers_need_no_grant_cannot_forge_and_cannot_bypass(p, direct):
         "insert into t values (2)"
     )
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
-        p.source(f"select {p.capture}.capture('t', '{{id}}', '{{1}}', null, 'i', null, t) from t")
+        p.source(f"select {p.config.trigger_schema}.capture('t', '{{id}}', '{{1}}', null, 'i', null, t) from t")
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
         p.source("select tieout.emit('a', 'k', 'T', '{}')")
     p.source(f"reset role; drop owned by {role}; drop role {role}")

@@ -13,7 +13,7 @@ from tieout.tables import Settings, Shape
 
 FORMAT = 3
 _LOCK_PATIENCE = 60
-_PARAGRAPH = ";\n\n"  # ends each part of slot.sql
+_GEXEC = " \\gexec\n"  # has psql run the statement that a query returns
 
 
 def script(config: Config, file: str, **variables: str) -> str:
@@ -55,13 +55,17 @@ def install_script(config: Config, *, outbox: bool = True) -> str:
 def slot_script(config: Config, *, wal: bool) -> str:
     """The second connector's slot is no pipeline, and is not owed the outbox's events."""
     if not wal:
-        return script(config, "slot.sql").split(_PARAGRAPH, config.relays)[-1]
-    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(_PARAGRAPH)[0] + ";\n"
+        return script(config, "slot.sql").split(_GEXEC, config.relays)[-1]
+    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(_GEXEC)[0] + _GEXEC
 
 
 def run_each(db: Database, statements: str) -> None:
-    for statement in statements.split(_PARAGRAPH):  # a slot cannot share a transaction with a write
-        db.conn.execute(statement.encode())
+    """Run `slot_script` as psql would. A slot cannot share a transaction with a write."""
+    *queries, rest = statements.split(_GEXEC)
+    for query in queries:
+        for (statement,) in db.conn.execute(query.encode()).fetchall():
+            db.conn.execute(statement.encode())
+    db.conn.execute(rest.encode())
 
 
 def drop_slot(db: Database, slot: str) -> None:
