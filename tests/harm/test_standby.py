@@ -56,8 +56,9 @@ def test_the_way_back_is_refused_before_either_side_is_changed(own_database, pip
 
 def test_with_no_consumer_both_connectors_leave_when_the_setting_changes_and_lose_nothing(own_database, pipelines):
     p = pipelines(source=own_database())
-    p.source(TABLES + "; set synchronous_commit = local")
-    p.configure(BOTH_CONNECTORS).setup().drain()
+    p.source(TABLES + "; set synchronous_commit = local; create role debezium login replication password 'its-secret'")
+    login = '[connect.config]\n"database.user" = "debezium"\n"database.password" = "its-secret"'
+    p.configure(BOTH_CONNECTORS + login).setup().drain()
     assert walsenders(p.source) == 2
 
     set_for_server(p.source, "synchronous_standby_names", "ANY 1 (london, *)")

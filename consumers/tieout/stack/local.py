@@ -106,7 +106,7 @@ class Stack:
             if not self._file.exists() and any(self.folder.iterdir()):
                 raise ConfigError(f"{self.folder} holds other files. Give the stack a new or empty folder.")
             self._load()  # another process may have started it while we waited
-            if not any(service.process() for service in self.services):
+            if not (self._file.exists() and any(service.process() for service in self.services)):
                 self._state.ports = {name: port for name, port in self._state.ports.items() if is_free(port)}
                 self._wire()
                 self._save()
