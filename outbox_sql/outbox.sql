@@ -75,7 +75,8 @@ end $$;
 
 do $$ begin
     if not exists (select from pg_attribute where attrelid = 'tieout.pipelines'::regclass and attname = 'target') then
-        alter table tieout.pipelines add target uuid;  -- the one target that the pipeline fills
+        alter table tieout.pipelines add target uuid,  -- the one target that the pipeline fills
+            add missing bigint not null default 0;     -- with no target: events that its topic was found to lack
     end if;
 end $$;
 

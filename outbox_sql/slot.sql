@@ -4,8 +4,11 @@
 --   psql -v ON_ERROR_STOP=1 -v name=erp -f slot.sql
 \set slot tieout_ :name
 
-select pg_create_logical_replication_slot(:'slot', 'pgoutput')
-where not exists (select from pg_replication_slots where slot_name = :'slot');
+-- From PostgreSQL 17 on it is a failover slot, of which standbys can keep a copy.
+-- It is no DO block, because making a slot inside one can fail while other transactions change the catalog.
+select format('select pg_create_logical_replication_slot(%L, ''pgoutput''%s)', :'slot',
+              case when current_setting('server_version_num')::int >= 170000 then ', failover => true' end)
+where not exists (select from pg_replication_slots where slot_name = :'slot') \gexec
 
 -- A pipeline is owed the events that follow its slot. If it is the only one, it is owed all that none has delivered.
 with former as (delete from tieout.pipelines where name = '(none)' returning accounted)

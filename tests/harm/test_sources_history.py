@@ -5,27 +5,21 @@ import subprocess
 
 import pytest
 
-from tests.support.pipeline import Sql, eventually
+from tests.support.pipeline import eventually
 from tieout.jobs.relay import Relay
 from tieout.pg.db import source_of
-from tieout.stack.local import free_port
-from tieout.stack.postgres import Postgres
 
 HANDLER = 'app.on("a")(lambda event, tx: tx.execute("insert into done values (%s)", [event.payload]))'
 
 
 @pytest.fixture
-def server(tmp_path):
-    made = Postgres("own", tmp_path, free_port(), "secret")
-    made.start()
-    yield made
-    made.kill()
-    made.delete()
+def server(p):
+    return p.source.server
 
 
 @pytest.fixture
-def p(server, pipelines):
-    made = pipelines(source=Sql(server, "own"))
+def p(own_database, pipelines):
+    made = pipelines(source=own_database())
     made.source("create table t (id int primary key, n int); insert into t select generate_series(1, 40), 0")
     made.target("create table done (n int)")
     return made
@@ -96,3 +90,17 @@ def test_less_than_a_heartbeat_of_it_is_told_from_a_plain_restart(p, server, tmp
     put_back() if lost else restart(p, server, lambda _: None)
     run_on(p)
     assert ("gone back in time" in p.drain(status=int(lost))) == lost
+
+
+def test_a_publisher_with_no_target_notices_events_that_its_connector_skipped(p):
+    p.configure(target=False).setup().connect.stop()
+    p.emit(("a", 1, "T", 2), ("a", 1, "T", 3))
+    p.source("select pg_replication_slot_advance(%s, pg_current_wal_lsn())", f"tieout_{p.name}")
+    p.connect.forget_offsets()
+    p.connect.start()
+    p.emit(("a", 1, "T", 4))
+    p.start()
+    eventually(lambda: "2 events never reached Kafka" in p.problems(), seconds=90)
+    assert p.source.one("select accounted from tieout.pipelines") == 0
+    assert "publish 3 events again" in p.cli("heal")
+    assert p.problems() == ""

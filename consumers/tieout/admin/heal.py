@@ -15,7 +15,7 @@ from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.errors import Gap, TieoutError, counted
 from tieout.guards import history, identity
-from tieout.jobs import audit, inputs, watch
+from tieout.jobs import audit, inputs, published, watch
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
 from tieout.messages import table_stream
@@ -119,10 +119,10 @@ def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:
     """With no target to ask, every event that is not accounted for goes again. Subscribers' inboxes drop repeats."""
     config, source = stream.config, stream.source
     _mend_stream(stream, cluster, report, new_slot=True)
-    since = source.value("select accounted from tieout.pipelines where name = $1", config.slot)
-    events = sorted(row[1:] for page in logs.events(source, config, since, logs.snapshot(source)) for row in page)
-    _republish(config, source, [event_id for _, event_id in events])
+    events = published.unaccounted(config, source, seen := logs.snapshot(source))
+    _republish(config, source, sorted(events, key=events.__getitem__))
     report(f"publish {len(events):,} events again")
+    published.audit(config, source, seen)
     stream.start(cluster)
 
 

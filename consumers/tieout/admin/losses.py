@@ -3,18 +3,15 @@
 import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator
-from uuid import UUID
 
 import psycopg
 
 from tieout.admin import processes
 from tieout.config import Config
-from tieout.decode.records import decode
 from tieout.errors import counted
-from tieout.jobs import audit
+from tieout.jobs import audit, published
 from tieout.kafka import sample
 from tieout.kafka.cluster import Cluster
-from tieout.messages import RawEvent, Record
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, source_of, target_of
 from tieout.sources import logs
@@ -76,14 +73,7 @@ def _undelivered(config: Config, source: Database, target: Database | None, seen
         missing = audit.find(config, source, target, seen, whole_outbox=True)
         owed = {name for name, table in registry.read(target).items() if table.handled or table.spec.settings.owners}
         return audit.Missing(missing.events, [change for change in missing.changes if change[2] in owed])
-    since = source.value("select accounted from tieout.pipelines where name = $1", config.slot) or 0
-    events = {id: seq for page in logs.events(source, config, since, seen) for _, seq, id in page}
-    if events and config.target is None:  # a publisher has done its part once Kafka has them
-        cluster = Cluster(config)
-        ends = cluster.ends(cluster.topics([config.events_topic]).values())
-        for records in sample.read(config, {at: range(end) for at, end in ends.items()}):
-            for event_id in _event_ids(records):
-                events.pop(event_id, None)
+    events = (published.unaccounted if config.target else published.lacking)(config, source, seen)
     return audit.Missing([(seq, id) for id, seq in events.items()])
 
 
@@ -92,11 +82,7 @@ def _unread(config: Config) -> dict[str, int]:
     cluster = Cluster(config)
     ends = cluster.ends(cluster.topics([config.events_topic]).values())
     counts = {
-        group: sum(len(_event_ids(records)) for records in sample.read(config, spans))
+        group: sum(len(published.event_ids(records)) for records in sample.read(config, spans))
         for group, spans in cluster.unread(ends).items()
     }
     return {group: count for group, count in counts.items() if count}
-
-
-def _event_ids(records: list[Record]) -> list[UUID]:
-    return [message.event_id for message in decode(records) if isinstance(message, RawEvent)]

@@ -21,7 +21,7 @@ def find(config: Config, source: Database, target: Database) -> list[str]:
 
 
 def _is_copy(config: Config, source: Database, target: Database, schema: str) -> bool:
-    original, slot = source.beside(schema), schema.replace("tieout_capture_", "tieout_", 1)
+    original, slot = source.beside(schema), _pipeline(schema).slot
     if capture.slot_status(target, slot):
         return False
     if (ids := _ids(target.beside(schema))) == []:  # a dump of the schema alone leaves out the row with its id
@@ -30,6 +30,11 @@ def _is_copy(config: Config, source: Database, target: Database, schema: str) ->
     if not (lives_in_source and original.exists()) or catalog.is_one_database(source, target):
         return False
     return ids is None or ids == _ids(original)
+
+
+def _pipeline(schema: str) -> Config:
+    """As much of it as it takes to name its parts."""
+    return Config(schema.removeprefix("tieout_capture_"))
 
 
 def _ids(db: Database) -> list[object] | None:
@@ -46,7 +51,7 @@ def remove(config: Config, source: Database, target: Database) -> list[str]:
     done = []
     for schema in find(config, source, target):
         try:
-            ddl.run_ddl(target, ddl.script(Config(schema.removeprefix("tieout_capture_")), "uninstall.sql"))
+            ddl.run_ddl(target, ddl.script(_pipeline(schema), "uninstall.sql"))
         except psycopg.errors.InsufficientPrivilege:
             raise ConfigError(trouble(schema)) from None
         done.append(f"remove the source's triggers and {schema} from the target, where a dump has put them")
@@ -54,7 +59,8 @@ def remove(config: Config, source: Database, target: Database) -> list[str]:
 
 
 def trouble(schema: str) -> str:
+    schemas = f"{quote(schema)}, {quote(_pipeline(schema).trigger_schema)}"
     return (
         "A dump has put the source's capture triggers in the target, where they fill a changelog that nobody reads. "
-        f"`tieout setup` removes them if it may. Or have their owner run there: DROP SCHEMA {quote(schema)} CASCADE"
+        f"`tieout setup` removes them if it may. Or their owner can run there: DROP SCHEMA IF EXISTS {schemas} CASCADE"
     )

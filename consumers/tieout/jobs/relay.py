@@ -109,9 +109,9 @@ def oldest_waiting(source: Database, config: Config) -> float:
     return float(source.value(select, cursor, seen) or 0)
 
 
-def passed(source: Database, config: Config) -> int:
-    """All that transactions below this one wrote is in Kafka."""
-    return logs.Snapshot(source.value(_CURSOR, config.slot)).xmin
+def passed(source: Database, config: Config) -> logs.Snapshot:
+    """All that this snapshot sees has been published."""
+    return logs.Snapshot(source.value(_CURSOR, config.slot))
 
 
 def _marker(topic: str, partition: int, fields: dict[str, object]) -> StoredRecord:

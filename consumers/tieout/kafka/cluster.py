@@ -1,7 +1,8 @@
 """Questions and orders for the Kafka cluster: topics, offsets and the consumer group."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -132,11 +133,20 @@ class Cluster:
     def ends(self, topics: Iterable[Topic]) -> dict[Partition, int]:
         return self._offsets(topics, OffsetSpec.latest())
 
-    def _offsets(self, topics: Iterable[Topic], which: Any) -> dict[Partition, int]:
+    def first_since(self, topics: Collection[Topic], moment: datetime) -> dict[Partition, int]:
+        """The first offset that was written at or after a time, or else the end."""
+        ends = self.ends(topics)  # first, since a record that comes between the two looks must not be passed over
+        found = self._list_offsets(topics, OffsetSpec.for_timestamp(max(0, int(moment.timestamp() * 1000))))
+        return {at: ends[at] if offset < 0 else offset for at, offset in found.items()}
+
+    def _list_offsets(self, topics: Iterable[Topic], which: Any) -> dict[Partition, int]:
         wanted = {TopicPartition(topic.name, number): which for topic in topics for number in range(topic.partitions)}
         with self._asking():
             answers = self._admin.list_offsets(wanted, request_timeout=_TIMEOUT) if wanted else {}
-            offsets = {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+            return {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+
+    def _offsets(self, topics: Iterable[Topic], which: Any) -> dict[Partition, int]:
+        offsets = self._list_offsets(topics, which)
         for (topic, number), offset in offsets.items():
             if offset < 0:  # which is how the client reports a leader that went away, with no error
                 raise Outage(f"Kafka has no leader for {topic}[{number}]. Check the brokers.")

@@ -18,7 +18,7 @@ from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import ConfigError, Drift, Halt, TieoutError
 from tieout.guards import copies, history, identity
-from tieout.jobs import audit, inputs, load, poll, prune, relay, watch
+from tieout.jobs import audit, inputs, load, poll, prune, published, relay, watch
 from tieout.kafka.cluster import Cluster
 from tieout.messages import table_stream
 from tieout.pg.db import Database, reader_of, source_of, target_of
@@ -185,9 +185,9 @@ class Jobs:
                     fence.wait(config, target, number, self.stop, expect_consumer=True)
                     self.audit(source, target, seen)
             elif config.relays:
-                logs.account(source, config, relay.passed(source, config))
+                published.audit(config, source, relay.passed(source, config))
             elif self._slot_confirms(source):
-                logs.account(source, config, seen.xmin)
+                published.audit(config, source, seen)
         prune.prune(config, source if config.captures else None, target if config.target else None, self.stop)
         if config.polled_topics:
             with contextlib.suppress(fence.NotPassed):

@@ -13,12 +13,12 @@ from tieout.tables import Settings, Shape
 
 FORMAT = 3
 _LOCK_PATIENCE = 60
+_GEXEC = " \\gexec\n"  # has psql run the statement that a query returns
 
 
 def script(config: Config, file: str, **variables: str) -> str:
-    return scripts.render(
-        "tieout_outbox_sql", file, schema=config.capture_schema, slot=config.slot, wal_slot=config.wal_slot, **variables
-    )
+    schemas = {"schema": config.capture_schema, "trigger_schema": config.trigger_schema}
+    return scripts.render("tieout_outbox_sql", file, slot=config.slot, wal_slot=config.wal_slot, **schemas, **variables)
 
 
 def run_ddl(db: Database, statements: str) -> None:
@@ -47,19 +47,25 @@ def installed_format(db: Database, part: str) -> int | None:
 
 
 def install_script(config: Config, *, outbox: bool = True) -> str:
-    return (script(config, "outbox.sql") if outbox else "") + script(config, "changelog.sql")
+    filtered = array(config.source.filtered_publications if config.source else ())
+    files = ["check_publications.sql", *["outbox.sql"] * outbox, "changelog.sql", "stand_aside.sql"]
+    return "".join(script(config, file, filtered=filtered) for file in files)
 
 
 def slot_script(config: Config, *, wal: bool) -> str:
     """The second connector's slot is no pipeline, and is not owed the outbox's events."""
     if not wal:
-        return script(config, "slot.sql").split(";\n", config.relays)[-1]
-    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(";\n")[0] + ";\n"
+        return script(config, "slot.sql").split(_GEXEC, config.relays)[-1]
+    return scripts.render("tieout_outbox_sql", "slot.sql", slot=config.wal_slot).partition(_GEXEC)[0] + _GEXEC
 
 
 def run_each(db: Database, statements: str) -> None:
-    for statement in statements.split(";\n")[:-1]:  # a slot cannot share a transaction with a write
-        db.conn.execute(statement.encode())
+    """Run `slot_script` as psql would. A slot cannot share a transaction with a write."""
+    *queries, rest = statements.split(_GEXEC)
+    for query in queries:
+        for (statement,) in db.conn.execute(query.encode()).fetchall():
+            db.conn.execute(statement.encode())
+    db.conn.execute(rest.encode())
 
 
 def drop_slot(db: Database, slot: str) -> None:

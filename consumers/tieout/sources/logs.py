@@ -128,6 +128,10 @@ def _read(db: Database, select: str, parameters: Sequence[Any]) -> Iterator[Any]
         yield from page
 
 
+def accounted(db: Database, config: Config) -> int:
+    return int(db.value("select accounted from tieout.pipelines where name = $1", config.slot) or 0)
+
+
 def account(db: Database, config: Config, xid: int) -> None:
     """Tell the source that our target has all that transactions below `xid` wrote."""
     db.run("update tieout.pipelines set accounted = $2 where name = $1", config.slot, xid)
