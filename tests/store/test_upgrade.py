@@ -27,9 +27,10 @@ def test_a_pipeline_of_format_1_is_upgraded_by_setup_and_keeps_all_that_it_had(p
 
     p.target(f"alter schema {p.state} rename to newer")
     p.target(scripts.render("tieout.store", "schema_1.sql", schema=p.state) + f"; delete from {p.state}.pipeline")
-    p.target(f"alter table newer.tables drop cut_at; alter table newer.ledger_1 set schema {p.state}")
+    p.target(f"alter table newer.ledger_1 set schema {p.state}")
     for table in ("pipeline", "progress", "inbox", "tables", "held"):
-        p.target(f"insert into {p.state}.{table} overriding system value select * from newer.{table}")
+        rows = f"select r.* from newer.{table} t, json_populate_record(null::{p.state}.{table}, to_json(t)) r"
+        p.target(f"insert into {p.state}.{table} overriding system value {rows}")
     p.target(f"update {p.state}.pipeline set format = 1; drop schema newer cascade")
     p.source(UNDO + "insert into t values (2)")
     p.emit(("order", 2, "Paid", {}))
