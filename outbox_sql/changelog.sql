@@ -376,6 +376,19 @@ begin
     end if;
 end $$;
 
+-- PostgreSQL takes any reader of the log for a standby if its name matches, and commits then wait for Kafka. So a
+-- connector calls this on connecting and with each heartbeat. It runs with the caller's rights, since a role may
+-- always end its own sessions.
+create or replace function stand_aside(slot text) returns void language plpgsql
+set search_path = pg_catalog, pg_temp as $$
+begin
+    if exists (select from regexp_matches(lower(current_setting('synchronous_standby_names')), '"(?:[^"]|"")*"|\*', 'g') as name
+               where name[1] in ('*', '"*"', '"debezium streaming"')) then
+        perform pg_terminate_backend(active_pid) from pg_replication_slots where slot_name in (slot, slot || '__wal');
+        raise exception 'synchronous_standby_names would take the connector for a standby. Name the real standbys there';
+    end if;
+end $$;
+
 revoke all on function write_message, note_edit, table_named, key_names, fence, require_slot from public;
 revoke all on routine capture_truncate, note_commit, move_trigger_functions from public;
 grant execute on function capture, capture_shared, never_called to public;

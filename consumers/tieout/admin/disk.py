@@ -1,8 +1,12 @@
-"""What the pipelines hold on the source's disk, in words, and which of them nobody seems to be running."""
+"""Disk space in words: what a pipeline will need, what the source's pipelines hold, and which look abandoned."""
 
 from collections.abc import Iterator
 
 from tieout.admin.ages import span
+from tieout.admin.wanted import Wanted
+from tieout.config import Config
+from tieout.pg import catalog
+from tieout.pg.db import Database
 from tieout.sources.holdings import Holder, Holdings, Log
 
 _ABANDONED_SECONDS = 86400
@@ -62,3 +66,18 @@ def problems(found: Holdings) -> Iterator[tuple[str, str]]:
                 f"abandoned {name_of(holder)}",
                 f"{who} is filling the source's disk. It {reason}: {holder_text(found, holder)}. {remedy}",
             )
+
+
+def estimate(config: Config, source: Database, tables: list[Wanted]) -> str:
+    """An image is about its row plus its column names; a changelog row adds its envelope."""
+    rows = replica = ledger = 0
+    for table in tables:
+        count, size = catalog.estimate(source, table.relation.shape)
+        rows, replica = rows + count, replica + size
+        ledger += size + count * (60 + sum(len(name) + 8 for name in table.relation.shape.names))
+    million = ((ledger // rows if rows else 300) + 220) * 10**6
+    sizes = source.column("select pg_size_pretty(unnest($1::bigint[]))", [replica, ledger, million])
+    return (
+        f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the target, and in the source "
+        f"{sizes[2]} for each million changes, which stay {config.keep.changelog}"
+    )

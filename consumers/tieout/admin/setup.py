@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import psycopg
 
 from tieout import pair
-from tieout.admin import excluded, losses, rederive, replicas, requirements, sql, teardown, wanted
+from tieout.admin import disk, excluded, losses, rederive, replicas, requirements, sql, teardown, wanted
 from tieout.admin.requirements import refuse
 from tieout.admin.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.admin.wanted import Wanted
@@ -175,7 +175,7 @@ class Setup:
         if self.source and "source" in self.parts:
             steps += sql.table_calls(config, self.source, self.tables)
         if self.source and config.captures and self.tables:
-            steps.append(_disk_estimate(config, self.source, [t for t in self.tables if t.relation.oid]))
+            steps.append(disk.estimate(config, self.source, [t for t in self.tables if t.relation.oid]))
         return steps
 
     def _install(self) -> None:
@@ -334,18 +334,3 @@ def _confirm_capture(source: Database, target: Database) -> None:
                 raise ConfigError(f"{replica.name} is not captured in the source. Have a DBA apply: tieout sql install")
             watch.note_storage(target, replica, found.storage)
             target.run("update @.tables set captured = true where id = $1 and not captured", replica.id)
-
-
-def _disk_estimate(config: Config, source: Database, tables: list[Wanted]) -> str:
-    """An image is about its row plus its column names; a changelog row adds its envelope."""
-    rows = replica = ledger = 0
-    for table in tables:
-        count, size = catalog.estimate(source, table.relation.shape)
-        rows, replica = rows + count, replica + size
-        ledger += size + count * (60 + sum(len(name) + 8 for name in table.relation.shape.names))
-    million = ((ledger // rows if rows else 300) + 220) * 10**6
-    sizes = source.column("select pg_size_pretty(unnest($1::bigint[]))", [replica, ledger, million])
-    return (
-        f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the target, and in the source "
-        f"{sizes[2]} for each million changes, which stay {config.keep.changelog}"
-    )

@@ -15,7 +15,6 @@ from tieout.kafka import connector
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
 from tieout.kafka.publish import LARGEST_RECORD
-from tieout.kafka.yielding import yielding
 from tieout.pg.db import Database
 from tieout.retry import wait_until
 from tieout.sources import capture, ddl, slots
@@ -59,7 +58,7 @@ class Stream:
     def settings(self) -> dict[str, str]:
         health = capture.health(self.source)
         ours = connector.settings(self.config, capture.login(self.source), self.logged)
-        return yielding(self.config, ours) | {connector.SOURCE_ID: health.installation if health else ""}
+        return ours | {connector.SOURCE_ID: health.installation if health else ""}
 
     def has_slot(self) -> bool:
         return capture.slot_status(self.source, self.slot) not in (None, "lost")

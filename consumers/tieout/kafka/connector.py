@@ -24,6 +24,15 @@ _OURS = re.compile(
     r"|producer\.override\.(acks|enable\.idempotence|partitioner|max\.request\.size|max\.in\.flight|retries"
     r"|delivery\.timeout|interceptor|(key|value)\.serializer)"
 )
+# What the second connector takes over from the first. Two of these let the source shut down, which waits until each
+# reader of its log has confirmed all of it or has gone. A connector that reads on leaves at its next heartbeat, which
+# fails. One that is stuck, as when Kafka is down, must be timed out by the source (`driver.options`). So Debezium's
+# keep-alive thread, which would answer for it, is put to sleep (`status.update`). The timeout is longer than Connect's
+# default offset.flush.interval.ms, because each flush answers too, and so a slow connector is not cut off.
+_SHARED = (
+    *("slot.", "message.", "retriable.", "max.queue.", "offset.", "driver.options", "status.update."),
+    *("transforms.markers.", "transforms.heartbeats.", "predicates.isMarker.", "predicates.isHeartbeat."),
+)
 SOURCE_ID = "tieout.source.id"  # Connect keeps settings that it does not know
 _FROM_DSN = {
     "host": "hostname",
@@ -62,11 +71,11 @@ def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> d
         return "[.]".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", name) for name in names)
 
     first, markers = _template(config, "source.json"), pattern(config.capture_schema, "wal_markers")
-    shared = ("slot.", "message.", "retriable.", "max.queue.", "offset.", "transforms.markers.", "predicates.isMarker.")
+    stand_aside = f"select {config.capture_schema}.stand_aside('{config.slot}')"
     ours = {
         name: value
         for name, value in _template(config, "postgres.json").items()
-        if not name.startswith(("topic.creation.", "heartbeat."))
+        if not name.startswith("topic.creation.")
     }
     columns = [
         f"{pattern(shape.schema, shape.name)}[.]({'|'.join(map(pattern, shape.names)) if table.exclude else '.*'})"
@@ -74,9 +83,10 @@ def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> d
     ]
     return (
         ours
-        | {name: value for name, value in first.items() if name.startswith(shared)}
+        | {name: value for name, value in first.items() if name.startswith(_SHARED)}
         | {
-            "database.initial.statements": f"select {config.capture_schema}.require_slot('__wal')",
+            "database.initial.statements": f"{stand_aside}; select {config.capture_schema}.require_slot('__wal')",
+            "heartbeat.action.query": stand_aside,
             "topic.prefix": f"{config.name}.wal",
             "slot.name": config.wal_slot,
             "publication.name": config.wal_slot,
@@ -85,8 +95,8 @@ def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> d
             "table.include.list": ",".join([markers, *(pattern(shape.schema, shape.name) for _, shape in tables)]),
             "column.include.list": ",".join([f"{markers}[.].*", *columns]),
             "producer.override.max.request.size": str(LARGEST_RECORD[True]),
-            "transforms": "markers",
-            "predicates": "isMarker",
+            "transforms": "markers,heartbeats",
+            "predicates": "isMarker,isHeartbeat",
             "predicates.isMarker.pattern": f".*[.]{markers}",
         }
     )

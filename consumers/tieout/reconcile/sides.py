@@ -8,7 +8,8 @@ from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
-from tieout.store.projection import live, narrows
+from tieout.store.conversions import narrows
+from tieout.store.projection import live
 from tieout.tables import NUMBERS, Table
 
 _PAGE_ROWS = 250_000

@@ -48,7 +48,7 @@ def installed_format(db: Database, part: str) -> int | None:
 
 def install_script(config: Config, *, outbox: bool = True) -> str:
     filtered = array(config.source.filtered_publications if config.source else ())
-    files = ["check_publications.sql", *["outbox.sql"] * outbox, "changelog.sql", "stand_aside.sql"]
+    files = ["check_publications.sql", *["outbox.sql"] * outbox, "changelog.sql"]
     return "".join(script(config, file, filtered=filtered) for file in files)
 
 

@@ -9,7 +9,7 @@ from tieout.pg.db import Database, quote
 from tieout.retry import summary, wait_until
 
 _FIRST_WITH_FAILOVER = 170000
-# Debezium's name cannot be changed. outbox_sql/stand_aside.sql has the same test, for the connector itself.
+# Debezium's name cannot be changed. stand_aside() in changelog.sql has the same test, for the connector itself.
 _NAMES_THAT_TAKE_US = {"*", '"*"', '"debezium streaming"'}
 
 

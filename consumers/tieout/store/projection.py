@@ -11,8 +11,9 @@ from tieout.pg import reactions
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
+from tieout.store.conversions import convert, fitted
 from tieout.store.ledger import Ledger
-from tieout.tables import INTEGERS, NUMBERS, Column, Table
+from tieout.tables import Table
 
 Columns = tuple[str, ...]
 
@@ -167,7 +168,7 @@ class Projection:
     def _key_select(self, literals: Sequence[str]) -> str:
         table = self.table
         return ", ".join(
-            f"{_convert(text, origin, table.target.column(name))} as {quote(name)}"
+            f"{convert(text, origin, table.target.column(name))} as {quote(name)}"
             for text, origin, name in zip(literals, table.key_columns, table.target_key, strict=True)
         )
 
@@ -201,8 +202,8 @@ class Projection:
             origin, column, value = table.mapping[name], table.target.column(name), f"v{number}"
             if table.is_plain(name):
                 source = table.source.column(origin)
-                converted.append(f"{_convert(text[origin], source, column)} as {value}, {text[origin]} as t{number}")
-                checked.append(f"{_fitted(value, f't{number}', source, column)} as {quote(name)}")
+                converted.append(f"{convert(text[origin], source, column)} as {value}, {text[origin]} as t{number}")
+                checked.append(f"{fitted(value, f't{number}', source, column)} as {quote(name)}")
             else:
                 converted.append(f"({origin}\n)::{column.base} as {value}")
                 checked.append(f"{value} as {quote(name)}")
@@ -294,31 +295,3 @@ def keys_wanted(table: Table, key: Sequence[str]) -> str:
 
 def _literals(width: int) -> str:
     return "select " + unnest(["text"] * width, [f"_{number}" for number in range(width)])
-
-
-def narrows(source: Column, target: Column) -> bool:
-    """Whether both are numbers, or times, or arrays of those, of different types: such a cast can drop digits."""
-    pair = {source.base, target.base}
-    elements = {type.removesuffix("[]") for type in pair}
-    alike = elements <= NUMBERS or all(type.startswith(("date", "time")) for type in elements)
-    return len(elements) == 2 and alike and source.category == target.category
-
-
-def _convert(text: str, source: Column, target: Column) -> str:
-    if narrows(source, target) and (target.base in INTEGERS or target.category == "D"):
-        return f"{text}::{source.base}::{target.base}"  # '5.00' is no integer, but 5.00 fits one
-    return f"{text}::{target.base}"
-
-
-def _fitted(value: str, text: str, source: Column, target: Column) -> str:
-    """`value`, or an error if storing it would change it: PostgreSQL rounds to a column's size in silence."""
-    stored = f"{value}::{target.sized}"
-    if narrows(source, target):
-        common = "numeric" if source.base in NUMBERS else source.base
-        changed = f"{stored}::text::{common} <> {text}::{common}"
-    elif target.builtin and target.sized != target.base:
-        changed = f"{stored} <> {value}"
-    else:
-        return value
-    refusal = f"@.misfit({literal(target.name)}, {text}, {literal(target.sized)})::{target.base}"
-    return f"case when {changed} then {refusal} else {value} end"
