@@ -185,7 +185,10 @@ begin
         end if;
     end if;
     if changed <> '{}' or operation = 'r' then
-        perform note_edit(changed, induced, operation);
+        -- An UPDATE that moves a row to another partition comes as a DELETE, and nothing tells it from a real one.
+        perform note_edit(changed, induced, case when operation = 'd' and exists (
+            select from pg_type t join pg_class c on c.oid = typrelid where t.oid = pg_typeof(old_row) and relkind = 'p'
+        ) then 'u' else operation end);
         perform capture(table_name, key_names, key_numbers, kept, operation, old_row, new_row);
         perform set_config('tieout.edit', '', true);
     end if;

@@ -168,7 +168,7 @@ class Edit(msgspec.Struct, gc=False):
     user: str | None = None
     changed: tuple[str, ...] = ()
     induced: bool = False  # by a write from the other side
-    update: bool = False  # if the change is a delete all the same, the row has got another key
+    update: bool = False  # if the change is a delete all the same, the row may only have moved
 
 
 class Origin(msgspec.Struct, gc=False):

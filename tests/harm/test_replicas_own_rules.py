@@ -127,3 +127,16 @@ def test_a_repair_does_not_cascade_because_it_could_not_be_undone(p):
     p.target("insert into invoices values (77, 'stray'); insert into lines (invoice) values (77)")
     assert "Rows of lines refer to" in p.cli("reconcile", "--repair", status=1)
     assert p.target.one("select count(*) from lines") == 151
+
+
+def test_a_row_that_moves_to_another_partition_does_not_cascade_as_a_delete(p):
+    p.source(
+        """create table t (id int primary key) partition by list (id); create table t1 partition of t for values in (1);
+           create table t2 partition of t default; insert into t values (1)"""
+    )
+    p.target("create table t (id int primary key); create table child (t int references t on delete cascade)")
+    p.configure('[tables.t]\nowners = { rows = "source" }', relay=True).setup().drain()
+    p.target("insert into child values (1)")
+    p.source("update t set id = 2")
+    p.drain(status=1)
+    assert (p.target("select * from child"), p.held()) == ([(1,)], [("blocked", "1")])

@@ -212,14 +212,16 @@ class _Round:
         self._db.run("analyze pg_temp.seen")
         if twice := self._db.value("select key from pg_temp.seen group by key having count(*) > 1 limit 1"):
             raise TieoutError(f"The source of {self._table.name} has the key {twice} twice. Mend it, or check `key`.")
-        absent = polls.find_absent(self._db, self._replica.id)
+        absent = listed = polls.find_absent(self._db, self._replica.id)
+        for keys in polls.absent(self._db, listed if self._replica.ledger.loose else 0):
+            absent -= len(polls.respelled(self._db, self._replica.id, self._replica.key_types, keys))
         # After one that was in doubt, it must get further: an exporter can stop at the same row every night.
         further = not self._poll.spared or self._last_key != self._last_known
         complete = page.sealed or (self._last_known == self._poll.last_key and further)
         self._poll.last_key, self._poll.spared = self._last_key, absent
         if complete and not is_mass_change(absent, absent + self._rows):
             self._poll.spared = 0
-            for keys in polls.absent(self._db, absent):
+            for keys in polls.absent(self._db, listed):
                 self._set_aside_deletes(keys, spool)
 
     def _checkpoint(self, page: Page, spool: IO[bytes]) -> None:

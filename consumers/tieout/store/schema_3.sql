@@ -48,5 +48,6 @@ create table rivals (
     key text[] not null,
     version numeric not null,
     event_id uuid,
-    image text not null
+    image text not null,
+    id bigint generated always as identity primary key
 );
