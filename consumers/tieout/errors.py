@@ -68,7 +68,7 @@ class BadMessage(TieoutError):
 
 
 class Referenced(BadMessage):
-    """Deleting a row would take other rows with it, which nobody asked for."""
+    """Deleting a row would take other rows or values with it, which nobody asked for."""
 
 
 class Drift(TieoutError):

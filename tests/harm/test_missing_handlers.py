@@ -65,3 +65,20 @@ def test_a_dead_letter_whose_handler_is_gone_stays_dead_and_keeps_its_keys_order
     assert p.held() == [("dead", "1")] * 2
     assert replay(direct, app(note)) == 0
     assert seen(p) == (["First", "Second"] if kind == "event" else ["change"] * 2)
+
+
+def test_an_old_file_or_old_code_does_not_pass_over_what_has_had_a_handler(p):
+    handler = 'app.on("{}")(lambda event, tx: tx.execute("insert into seen (what) values (%s)", [event.type]))\n'
+    old, new = handler.format("stock"), handler.format("stock") + handler.format("order")
+    p.configure(relay=True, handlers=new).setup()
+    p.emit(("order", 1, "Paid", {}))
+    (p.folder / "handlers.py").unlink()
+    assert "has had handlers" in p.configure(relay=True).drain(status=2)
+    p.configure(relay=True, handlers=new).drain()
+    p.emit(("order", 1, "Shipped", {}))
+    p.configure(relay=True, handlers=old)
+    for command in (("run", "--until-idle"), ("heal",), ("reconcile", "--repair")):
+        assert "has had handlers for aggregate order" in p.cli(*command, status=2)
+    p.configure(relay=True, handlers=new).drain()
+    assert seen(p) == ["Paid", "Shipped"]
+    p.configure(relay=True, handlers=old).setup().drain()

@@ -133,3 +133,56 @@ def test_the_original_capture_stays_when_a_pipeline_runs_from_its_copy(p, pipeli
     copy(p.source, copied)
     pipelines(source=copied, target=p.source).configure('[tables.u]\ncapture = "poll"', relay=True).setup().drain()
     assert capture_in(p.source) == before != []
+
+
+def test_a_table_is_not_copied_back_under_another_name_until_it_is_cut_over(p, pipelines):
+    p.source(f"{TABLE}; insert into t values (1, 0)")
+    p.configure("[tables.t]", relay=True).setup().drain()
+    p.source("update t set n = 1")
+    back = pipelines(source=p.target, target=p.source)
+    with pytest.raises(ConfigError, match=f"{p.name} copies public.t the opposite way"):
+        back.configure("[tables.t]", relay=True).setup()
+    back.configure('[reconcile]\nsettle = "10ms"', stream="")
+    assert "the opposite way" in back.cli("reconcile", "--repair", status=1)
+    assert p.source.one("select n from t") == 1
+
+    p.start()
+    p.sync()
+    p.cli("cutover", "t")
+    back.configure("[tables.t]", relay=True).setup()
+    assert "the opposite way" in p.cli("cutover", "--undo", "t", "--yes", status=2)
+
+
+def test_rows_that_come_between_setup_and_the_first_run_can_be_put_back(p):
+    p.source(f"{TABLE}; insert into t values (1, 0)")
+    p.configure("[tables.t]", relay=True).setup()
+    p.target("insert into t values (1, 7)")
+    p.drain()
+    assert p.target("select n from t") == [(0,)]
+    p.cli("reconcile", "--undo", "1")
+    assert p.target("select n from t") == [(7,)]
+
+
+def test_a_new_source_column_does_not_take_over_the_replicas_own_unasked(p):
+    p.source(f"{TABLE}; insert into t values (1, 0), (2, 0)")
+    p.configure("[tables.t]", relay=True).setup().drain()
+    p.target("alter table t add a int, add b int default 3, add note text; update t set note = 'ours' where id = 1")
+    p.source("alter table t add a int default 2, add b int default 4")
+    p.drain()
+    assert p.target("select distinct a, b from t") == [(2, 4)]  # those were only prepared for the source's
+    p.source("alter table t add note text; update t set n = 1")
+    assert "would overwrite the values in public.t.note" in p.drain(status=1)
+    assert "--adopt t" in p.cli("setup", status=2)
+    assert p.target.one("select max(note) from t") == "ours"
+    p.cli("setup", "--adopt", "t")
+    p.drain()
+    p.assert_agrees("t")
+
+
+def test_a_replica_that_vanishes_is_not_left_out_of_the_comparison(p):
+    for db in (p.source, p.target):
+        db(f"{TABLE}; create table u (id int primary key)")
+    p.configure("", stream="").cli("reconcile")
+    p.target("drop table u")
+    for _ in range(2):
+        assert "unverified" in p.cli("reconcile", status=1)

@@ -140,3 +140,17 @@ def test_a_row_that_moves_to_another_partition_does_not_cascade_as_a_delete(p):
     p.source("update t set id = 2")
     p.drain(status=1)
     assert (p.target("select * from child"), p.held()) == ([(1,)], [("blocked", "1")])
+
+
+def test_a_two_way_key_change_waits_rather_than_erase_a_value_that_only_the_other_side_has(p):
+    p.source("create table t (id int primary key, note text, state varchar(9) default 'new', rank int default 0)")
+    p.target("create table t (id int primary key); insert into t values (1), (2), (3), (4)")
+    p.configure('[tables.t]\nowners = { rows = "target" }', relay=True).setup().drain()
+    p.source("update t set note = 'ours' where id in (1, 4); update t set state = 'paid' where id = 2")
+    p.target("delete from t where id = 4; update t set id = id + 10")
+    p.drain(status=1)
+    assert "its value of" in p.cli("--back", "dlq", "list", status=None)
+    assert p.source("select id from t order by 1") == [(1,), (2,), (11,), (12,), (13,)]
+    p.source("update t set note = null; delete from t where id = 2")
+    p.drain(status=None)
+    assert p.source("select id from t order by 1") == [(11,), (12,), (13,)]

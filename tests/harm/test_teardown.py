@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from tests.support.dumps import copy
 from tests.support.pipeline import KAFKA, eventually
 from tieout.admin import setup
 from tieout.sources import ddl
@@ -72,3 +73,28 @@ def test_an_interrupted_first_setup_takes_back_only_an_outbox_of_its_own_that_is
     assert left == ([] if outbox == "unused" else [("tieout",)])
     if left:
         p.emit(("a", 1, "T", 1))
+
+
+def test_it_refuses_other_databases_where_there_would_seem_to_be_nothing_to_lose(p, pipelines):
+    p.configure(relay=True).setup()
+    other = pipelines()
+    copy(p.source, other.source)
+    p.emit(("a", 1, "T", 1))
+    right = dict(p.env)
+    source, target = ({name: other.env[name]} for name in ("TIEOUT_SOURCE_DSN", "TIEOUT_TARGET_DSN"))
+    for wrong, cause in (
+        (source, "the source is not the database"),
+        (target, "the target is not the database"),
+        (target | {"TIEOUT_SOURCE_DSN": other.env["TIEOUT_TARGET_DSN"]}, "were made for other databases"),
+    ):
+        p.env = right | wrong
+        assert cause in p.cli("teardown", "--yes", status=2)
+    staging, p.env = p.env, right
+    consumer = p.start()
+    p.sync()
+    p.env = staging
+    assert "is streaming another source" in p.cli("teardown", "--yes", "--accept-loss", status=2)
+    consumer.terminate()
+    consumer.wait()
+    p.env = right | source
+    p.cli("teardown", "--yes", "--accept-loss", "--skip", "source")

@@ -12,7 +12,7 @@ from msgspec import Struct
 from tieout import fence
 from tieout.config import Config
 from tieout.errors import ConfigError, TieoutError, counted, nearest
-from tieout.guards import identity
+from tieout.guards import claims, identity
 from tieout.jobs import audit, watch
 from tieout.messages import table_stream
 from tieout.pg import catalog
@@ -228,6 +228,9 @@ def undo(config: Config, patterns: Sequence[str]) -> list[str]:
             undone = "cut_at = null, revision = revision + 1"
             target.run(f"update @.tables set {undone} where name = any ($1::text[])", array(names))
         for name in known.keys() & names:
+            with source_of(config) if config.source else contextlib.nullcontext(target) as source:
+                if loop := claims.loop(config, source, target, known[name].spec):
+                    raise ConfigError(loop)
             target.run("update @.held set state = 'waiting' where stream = $1", table_stream(name))
             registry.doubt(target, name, "its cutover was undone", cause_known=True)
     return names

@@ -14,7 +14,7 @@ from tieout.apply.applier import Applier
 from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.errors import Gap, TieoutError, counted
-from tieout.guards import history, identity
+from tieout.guards import handled, history, identity
 from tieout.jobs import audit, inputs, published, watch
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
@@ -101,6 +101,7 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
         history.forget(source, target)
         report("move the source's versions past the target's")
     _realign(config, cluster, target, report, restored=restored)
+    handled.require(config, app, target)
     with Applier(config, app) as applier:
         for missing in audit.mend(config, source, applier, target, logs.snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])

@@ -21,7 +21,7 @@ from tieout.store import conflicts, held, queue, registry, state
 def of(config: Config, skip: Collection[str]) -> str:
     """In words, for the person who must decide. Empty if there is nothing."""
     counts: Counter[str] = Counter()
-    with _state_of(config) as target:
+    with state_of(config) as target:
         if target:
             counts += _in_target(target)
         if config.captures:
@@ -36,14 +36,14 @@ def of(config: Config, skip: Collection[str]) -> str:
 
 def delivered_below(config: Config, source: Database) -> int:
     """Every event of a transaction below this one has been delivered."""
-    with _state_of(config) as target:
+    with state_of(config) as target:
         missing = _undelivered(config, source, target, seen := logs.snapshot(source))
     first = "select least(min(xid), $2) from tieout.events where id = any ($1::uuid[])"
     return int(source.value(first, array([event_id for _, event_id in missing.events]), seen.xmin))
 
 
 @contextlib.contextmanager
-def _state_of(config: Config) -> Iterator[Database | None]:
+def state_of(config: Config) -> Iterator[Database | None]:
     """The target, if it has our tables. Those of an older format are seen as they would be after an upgrade."""
     if config.target is None:
         yield None

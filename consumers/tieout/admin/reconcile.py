@@ -15,7 +15,7 @@ from tieout.app import App
 from tieout.apply.applier import Applier
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, Halt
-from tieout.guards import claims, identity
+from tieout.guards import claims, handled, identity
 from tieout.jobs import audit, watch
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, source_of
@@ -60,7 +60,8 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
         identity.require(config, source, target)
     unfit = {}
     if not config.tables:
-        common = sorted(set(opening.table_names(config, source)) & set(catalog.table_names(target)))
+        replicas_now = {*catalog.table_names(target), *_compared_before(target)}  # one that has vanished is news
+        common = sorted(set(opening.table_names(config, source)) & replicas_now)
         if not common:
             raise ConfigError(
                 "The source and the target have no table in common. List them under [tables], with `target`."
@@ -74,6 +75,10 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
         replicas.sync(config, source if config.source else None, target, tables, unfit=unfit)
         identity.remember_source(config, source, target)
     return unfit
+
+
+def _compared_before(target: Database) -> list[str]:
+    return target.column("select name from @.tables where not removed") if target.exists() else []
 
 
 def _obstacle(config: Config, source: Database, target: Database, name: str) -> str | None:
@@ -123,7 +128,7 @@ def reconcile(
             if name in known:
                 asked = request(target, name)
                 if asked.repair and not config.kafka:
-                    asked = msgspec.structs.replace(asked, refusal=_refusal(target, known[name].spec))
+                    asked = msgspec.structs.replace(asked, refusal=_refusal(config, source, target, known[name].spec))
                 verdict = reconciler.reconcile(name, report.run, asked, obstacle or unfit.get(name))
             else:
                 verdict = Verdict(report.run, name, datetime.now(UTC), "unverified", unfit[name])
@@ -132,10 +137,12 @@ def reconcile(
         return report
 
 
-def _refusal(target: Database, table: Table) -> str | None:
+def _refusal(config: Config, source: Database, target: Database, table: Table) -> str | None:
     """Why a pipeline that only reconciles may not repair this table."""
     for claim in claims.on(target, claims.read(target), table.target):
         return f"Nothing was repaired. {claims.refusal(claim, table.target)}"
+    if loop := claims.loop(config, source, target, table):
+        return f"Nothing was repaired. {loop}"
     return next(requirements.replica(target, table.target, table.settings), None)
 
 
@@ -171,6 +178,7 @@ def audit_outbox(
     missing = audit.find(config, source, target, seen, whole_outbox=True)
     found = Audit(len(missing.events), 0, [event_id for _, event_id in sorted(missing.events)[:_SHOWN_EVENTS]])
     if app and missing:
+        handled.require(config, app, target)
         with Applier(config, app) as applier:
             found.delivered = sum(len(lot.events) for lot in audit.mend(config, source, applier, target, seen))
     else:

@@ -13,7 +13,7 @@ from tieout.apply.changes import BEGAN_ANEW
 from tieout.config import Config
 from tieout.decode.records import envelope_decoder
 from tieout.errors import ConfigError, Drift
-from tieout.guards import claims
+from tieout.guards import claims, own_columns
 from tieout.guards.claims import Claim
 from tieout.jobs import audit
 from tieout.messages import table_stream
@@ -22,8 +22,7 @@ from tieout.pg.db import Database
 from tieout.retry import is_outage, summary
 from tieout.sources import capture, logs
 from tieout.sources.patterns import expand
-from tieout.store import cutovers, polls, registry, state, verdicts
-from tieout.store.projection import live
+from tieout.store import cutovers, polls, registry, replaced, state
 from tieout.store.registry import Replica
 from tieout.tables import Table
 
@@ -125,6 +124,10 @@ def _sync_one(
         _require_caught_up(config, source, target, name)
     if current:
         plan = _succeed(current.spec, plan, now)
+    if current and not adopt:
+        own_columns.require_untouched(target, current.spec, plan)
+    if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
+        raise ConfigError(loop)
     plan = claims.stake(target, taken, plan)
     if new_epoch or (not current and table.settings.kind != "trigger"):
         plan = msgspec.structs.replace(plan, shaped_at=now)
@@ -143,12 +146,7 @@ def _sync_one(
             target.run("update @.tables set captured = true, loaded = true where name = $1", name)
         if current and current.captured and created:
             registry.doubt(target, name, "its replica was made again")
-        elif not (current and current.captured) and target.value(
-            f"select exists (select from {catalog.qualified(plan.target)} t where {live(plan)})"
-        ):
-            registry.doubt(target, name, "its replica had rows before set-up")
-            keep = "update @.tables set load_run = coalesce(load_run, $2), revision = revision + 1 where name = $1"
-            run = target.value(f"{keep} returning load_run", name, verdicts.next_run(target))
+        elif not (current and current.captured) and (run := replaced.begin(target, plan)):
             done.append(f"keep the rows of {plan.target} that the first load replaces, for: {config.undo(run)}")
         registry.require(target, name).projection.check(target)
     target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)

@@ -13,7 +13,7 @@ from tieout.admin.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.admin.wanted import Wanted
 from tieout.config import Config
 from tieout.errors import ConfigError, Gap, TieoutError, nearest
-from tieout.guards import copies, identity
+from tieout.guards import copies, handled, identity
 from tieout.jobs import inputs, watch
 from tieout.kafka import connector, foreign
 from tieout.kafka.cluster import Cluster
@@ -139,7 +139,7 @@ class Setup:
             inputs.verify(config, cluster, self.target)
         in_use = ConfigError(
             f"Another source has, or had, a pipeline named {config.name!r} on this Kafka. "
-            "Choose another `name`, or remove what is left of it: tieout teardown"
+            "Choose another `name`. If that one is gone for good, remove what is left of it: tieout teardown"
         )
         if not source.exists() and any(cluster.ends(cluster.topics([config.changes_topic]).values()).values()):
             raise in_use
@@ -247,6 +247,7 @@ class Setup:
             steps = replicas.sync(self.config, self.source, target, self.tables, self.adopt)
             steps += self._remove_copies(target)
             identity.remember_source(self.config, self.source or target, target)
+            handled.reset(self.config, target)
             if self.cluster:
                 absent = set(self.config.subscribed_topics) - set(self.cluster.topics(self.config.subscribed_topics))
                 inputs.follow_new(self.config, self.cluster, target, absent)

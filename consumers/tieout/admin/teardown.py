@@ -21,12 +21,10 @@ from tieout.store import cutovers, registry, state
 
 def refuse_harm(config: Config, skip: Collection[str], *, outbox: bool, accept_loss: bool) -> str:
     """Raise before anything is removed. Returns what the person has agreed to lose."""
-    if config.source and config.target:
-        with source_of(config) as source, target_of(config) as target:
-            identity.require_unswapped(config, source, target)
     lost = []
     for direction in directions(config):
         with pair.from_behind(direction):
+            _require_its_own(direction, skip, accept_loss=accept_loss)
             _require_no_consumer(direction)
             lost.append(losses.of(direction, skip))
             if outbox and direction.captures and "source" not in skip:
@@ -37,6 +35,48 @@ def refuse_harm(config: Config, skip: Collection[str], *, outbox: bool, accept_l
             "them, and see `tieout status` for the rest. To give them up, add --accept-loss."
         )
     return text
+
+
+def _require_its_own(config: Config, skip: Collection[str], *, accept_loss: bool) -> None:
+    """In any other database, there would seem to be nothing to lose."""
+    if not config.source:
+        return
+    with source_of(config) as source, losses.state_of(config) as target, contextlib.ExitStack() as stack:
+        if config.target:
+            any_target = target or stack.enter_context(target_of(config))
+            identity.require_unswapped(config, source, any_target)
+            if identity.is_other_target(config, source, any_target) and not accept_loss:
+                raise ConfigError(
+                    f"Nothing was removed: the target is not the database that {config.name!r} has been filling. "
+                    "Check target.dsn. If that database is gone, add --accept-loss."
+                )
+        if not config.captures:
+            return
+        if target and identity.is_replaced(config, source, target) and not (accept_loss and "source" in skip):
+            raise ConfigError(
+                f"Nothing was removed: the source is not the database that {config.name!r} has been reading. "
+                "Check source.dsn. If it has moved, run `tieout heal` first. If it is gone, add: "
+                "--skip source --accept-loss"
+            )
+        if not (target or source.exists() or "topics" in skip):
+            _require_abandoned(config, accept_loss=accept_loss)
+
+
+def _require_abandoned(config: Config, *, accept_loss: bool) -> None:
+    """Our databases know nothing of the topics, so they may be those of a namesake, as in production."""
+    cluster = Cluster(config)
+    if not cluster.topics(config.own_topics):
+        return
+    if cluster.members() or _is_streaming(config, cluster):
+        raise ConfigError(
+            f"Nothing was removed: a pipeline named {config.name!r} is streaming another source on this Kafka. "
+            "Check `name` and source.dsn."
+        )
+    if not accept_loss:
+        raise ConfigError(
+            f"Nothing was removed: the topics of {config.name!r} were made for other databases than these. "
+            "Check source.dsn and target.dsn. If that pipeline is gone for good, add --accept-loss."
+        )
 
 
 def _require_no_consumer(config: Config) -> None:

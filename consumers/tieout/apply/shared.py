@@ -80,6 +80,8 @@ class SharedWriter(TableWriter):
         """
         unasked = [change.key for change in part if change.raw == NO_IMAGE and (not change.edit or change.edit.update)]
         self.replica.projection.refuse_cascade(self.tx.db, unasked)
+        rekeyed = [change.key for change in part if change.raw == NO_IMAGE and change.edit and change.edit.update]
+        self.replica.projection.refuse_losing_own(self.tx.db, rekeyed)
         super()._write_rows(prepared, part, rewrite=rewrite and not self.tx.is_first_try)
 
     def _examine(self, changes: list[Change]) -> None:

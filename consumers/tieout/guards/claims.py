@@ -4,7 +4,9 @@ from datetime import datetime
 
 import msgspec
 
+from tieout.config import Config
 from tieout.errors import ConfigError
+from tieout.guards import identity
 from tieout.pg import catalog, reactions
 from tieout.pg.db import Database, quote
 from tieout.store import registry, state
@@ -73,6 +75,22 @@ def refusal(claim: Claim, replica: Shape) -> str:
         f"The pipeline {claim.pipeline} writes {claim.table.target} already, and the two would overwrite each other's "
         "rows. Choose another `target`, or give each a `where` on the key alone that leaves out the other's keys."
     )
+
+
+def loop(config: Config, source: Database, target: Database, table: Table) -> str | None:
+    """Why a table may not be written, if another pipeline copies it the opposite way."""
+    if not config.source or table.source.origin != "catalog" or not (others := read(source.beside(target.schema))):
+        return None
+    for claim in on(source, others, table.source):
+        is_partner = table.settings.owners and claim.pipeline == config.partner.name
+        opposite = str(claim.table.source) == str(table.target) and not (claim.cut_at or is_partner)
+        if opposite and identity.is_source_of(source.beside(claim.schema), target):
+            return (
+                f"The pipeline {claim.pipeline} copies {table.target} the opposite way, so this would overwrite its "
+                "source. Check that source.dsn and target.dsn are not swapped. If they are right, cut the table over "
+                "in that pipeline first, or take it out."
+            )
+    return None
 
 
 def stake(target: Database, claims: list[Claim], table: Table) -> Table:

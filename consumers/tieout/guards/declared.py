@@ -12,6 +12,7 @@ from tieout import pair
 from tieout.config import Config
 from tieout.config import file as configuration
 from tieout.errors import ConfigError
+from tieout.guards import own_columns
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database
@@ -70,4 +71,6 @@ def locate(source: Database, old: Table, known: list[Captured]) -> Relation:
 def replan(target: Database, old: Table, relation: Relation, shaped_now: int) -> Table:
     """The same settings on today's columns. Raises Drift if the replica would go wrong."""
     new = mapping.plan(old.name, old.settings, relation, catalog.require(target, str(old.target)))
-    return mapping.succeed(old, new, shaped_now, accept_types=False)
+    new = mapping.succeed(old, new, shaped_now, accept_types=False)
+    own_columns.require_untouched(target, old, new)
+    return new

@@ -1,6 +1,9 @@
 """Which two databases a pipeline belongs to. A DSN that leads to any other is refused."""
 
+import contextlib
 import re
+
+import psycopg
 
 from tieout.config import Config
 from tieout.errors import ConfigError
@@ -29,6 +32,16 @@ def _identify(config: Config, source: Database) -> tuple[str | None, int]:
     return None, 0
 
 
+def is_source_of(state_schema: Database, db: Database) -> bool:
+    """Whether the pipeline with this state is known to read that database."""
+    with (
+        contextlib.suppress(psycopg.errors.UndefinedColumn, psycopg.errors.InsufficientPrivilege),  # an older format
+        state_schema.transaction(),
+    ):
+        return bool(state_schema.value("select source_database from @.pipeline") == db.value(_DATABASE))
+    return False
+
+
 def is_replaced(config: Config, source: Database, target: Database) -> bool:
     """Whether the source is another database than before, and not the same one at another point of its history."""
     known, (now, _) = state.read(target).source_database, _identify(config, source)
@@ -52,16 +65,20 @@ def require_unswapped(config: Config, source: Database, target: Database) -> Non
     if config.source and not target.exists() and source.beside(target.schema).exists():
         raise ConfigError(
             f"The database in source.dsn is the target of {config.name!r}, and the one in target.dsn is not. "
-            "If they are swapped, swap them back. For a pipeline in this direction, choose another `name`."
+            "If they are swapped, swap them back. To copy a table back after its cutover, choose another `name`."
         )
 
 
-def require_target(config: Config, source: Database, target: Database) -> None:
+def is_other_target(config: Config, source: Database, target: Database) -> bool:
     """A source with capture prunes what its target has, so it can serve only one."""
     if not (config.captures and source.exists()):
-        return
+        return False
     known = source.value("select to_json(p) ->> 'target' from tieout.pipelines p where name = $1", config.slot)
-    if known and known != (str(state.read(target).id) if target.exists() else None):
+    return bool(known and known != (str(state.read(target).id) if target.exists() else None))
+
+
+def require_target(config: Config, source: Database, target: Database) -> None:
+    if is_other_target(config, source, target):
         raise ConfigError(
             f"The target is not the database that {config.name!r} has been filling. Check target.dsn. "
             "To fill this one instead, run: tieout setup --new-target"

@@ -49,6 +49,19 @@ def cascades(db: Database, table: str) -> list[tuple[str, str]]:
     )
 
 
+def fixed_defaults(db: Database, table: str) -> dict[str, str]:
+    """By column, each default that is a literal, as SQL."""
+    return dict(
+        db.rows(
+            r"""select attname::text, format('(%s)::%s', expression, format_type(atttypid, atttypmod))
+                from pg_attribute join pg_attrdef on (adrelid, adnum) = (attrelid, attnum),
+                     pg_get_expr(adbin, adrelid) as expression
+                where attrelid = $1::regclass and expression ~ '^(true|false|[0-9.]+|''[^'']*''::[\w ]+)$'""",
+            table,
+        )
+    )
+
+
 def deferred_triggers(db: Database, table: str) -> list[str]:
     return db.column(
         """select connamespace::regnamespace || '.' || quote_ident(conname) from pg_constraint

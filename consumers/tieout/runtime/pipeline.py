@@ -13,7 +13,7 @@ from tieout.admin import hazards, inspector, notify, reconcile, replicas, requir
 from tieout.admin.status import Problem
 from tieout.config import Config
 from tieout.errors import ConfigError, Halt, counted, nearest
-from tieout.guards import identity
+from tieout.guards import handled, identity
 from tieout.jobs import inputs, load
 from tieout.jobs.consume import Consumer
 from tieout.kafka.cluster import Cluster
@@ -26,7 +26,7 @@ from tieout.runtime import server
 from tieout.runtime.handlers import load_app
 from tieout.runtime.jobs import Jobs
 from tieout.sources import logs
-from tieout.store import queue, registry, state
+from tieout.store import queue, registry, replaced, state
 from tieout.tables import duration
 from tieout.telemetry import metrics, traces
 from tieout.telemetry.traces import Tracer
@@ -84,9 +84,10 @@ class Pipeline:
         """Run a consumer for the block, unless another process does."""
         _, target = self.jobs.databases()
         with target:
-            return (
-                contextlib.nullcontext() if self.consumer is None or fence.consumers(target) else self._all_consuming()
-            )
+            if self.consumer is None or fence.consumers(target):
+                return contextlib.nullcontext()
+            handled.require(self.config, self.app, target)
+            return self._all_consuming()
 
     @contextlib.contextmanager
     def _all_consuming(self) -> Iterator[None]:
@@ -182,10 +183,12 @@ class Pipeline:
                 "there. Give [source] and [target] the same database, and run: tieout setup"
             )
         replicas.adopt_declarations(config, target)
+        replaced.begin_late(target)
         inputs.follow_new(config, Cluster(config), target)
         tables = registry.read(target)
         for name in self.app.change_handlers.keys() - tables.keys():
             raise ConfigError(f"A handler is for changes to {name!r}, which is not set up.{nearest(name, tables)}")
+        handled.require(config, self.app, target)
         target.run("update @.tables set handled = name = any ($1::text[])", array(list(self.app.change_handlers)))
         state.lift_for_new_code(target)
         for stream in (*map(table_stream, tables), *(aggregate_stream(name) for name, _ in self.app.event_handlers)):

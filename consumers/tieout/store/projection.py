@@ -109,6 +109,20 @@ class Projection:
                     "change them too. Move or delete them first"
                 )
 
+    def refuse_losing_own(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        """Raise if one of these rows has a value that only this side knows, since its new key would not get it."""
+        own = [c.name for c in self.table.target.columns if c.name not in self.table.mapping and not c.generated]
+        if not (keys and own and self.table.settings.makes_rows):
+            return
+        unset = reactions.fixed_defaults(db, self._target)
+        for name in own:
+            value = f"t.{quote(name)}::text"
+            if any(self.look(db, keys, f"{value} <> {unset[name]}::text" if name in unset else f"{value} is not null")):
+                raise Referenced(
+                    f"A row whose key has changed must leave {self.table.target}, and its value of {name} would be "
+                    "lost. Copy that to the row with the new key, and clear it or delete this row"
+                )
+
     def insert(self, db: Database, rows: Rows) -> None:
         """Faster than `write`, for a load, and fails unless every row is new."""
         with self._as_replica(db):

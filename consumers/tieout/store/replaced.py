@@ -1,16 +1,39 @@
 """Rows that were in the replica before tieout, kept as they were so that a first load can be undone like a repair."""
 
+import contextlib
 from collections.abc import Sequence
 
 import msgspec
+import psycopg
 
 from tieout.messages import Change
 from tieout.pg.arrays import arrays
+from tieout.pg.catalog import qualified
 from tieout.pg.db import Database
-from tieout.store.projection import ROW_DIGEST, image_of
+from tieout.store import registry, verdicts
+from tieout.store.projection import ROW_DIGEST, image_of, live
 from tieout.store.registry import Replica
+from tieout.tables import Table
 
 KIND = "loaded"  # among the kinds of repair
+
+
+def begin(db: Database, table: Table) -> int | None:
+    """If the replica has rows, keep from now on those that get replaced. Returns the run that undoes it."""
+    if not db.value(f"select exists (select from {qualified(table.target)} t where {live(table)})"):
+        return None
+    registry.doubt(db, table.name, "its replica had rows before set-up")
+    keep = "update @.tables set load_run = coalesce(load_run, $2), revision = revision + 1 where name = $1"
+    return int(db.value(f"{keep} returning load_run", table.name, verdicts.next_run(db)))
+
+
+def begin_late(db: Database) -> None:
+    """The same for rows that have come since set-up, into a replica that tieout has not written yet."""
+    for replica in registry.read(db).values():
+        if not (replica.loaded or replica.load_run or db.value(f"select true from {replica.ledger.name} limit 1")):
+            # A replica that is gone halts its table later, with the remedy.
+            with contextlib.suppress(psycopg.ProgrammingError), db.transaction():
+                begin(db, replica.spec)
 
 
 class Replaced:

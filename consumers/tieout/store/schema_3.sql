@@ -3,7 +3,8 @@ set local search_path = :"schema";
 
 alter table pipeline
     add source_database text,  -- which database the source is, for every kind of pipeline
-    add source_xid bigint;     -- how far it was seen to have got
+    add source_xid bigint,     -- how far it was seen to have got
+    add handled text[];        -- the streams that have had handlers since set-up. NULL if there are none
 
 alter table tables
     add cause_known boolean,  -- whether the doubt explains why many rows may differ
@@ -19,10 +20,11 @@ create table markers (
     primary key (topic, partition, "offset")
 );
 
--- Any other pipeline may see which tables this one writes, and none of their rows.
+-- Any other pipeline may see which tables this one writes and from where, and none of their rows.
 grant usage on schema :"schema" to public;
 grant select (name, spec, removed, cut_at) on tables to public;
 grant select (topic) on progress to public;
+grant select (source_database) on pipeline to public;
 
 -- Which of a source's binlogs each stretch of a partition came from. Binlogs that follow each other have rising epochs.
 create table binlogs (
