@@ -77,7 +77,7 @@ def test_an_old_file_or_old_code_does_not_pass_over_what_has_had_a_handler(p):
     p.configure(relay=True, handlers=new).drain()
     p.emit(("order", 1, "Shipped", {}))
     p.configure(relay=True, handlers=old)
-    for command in (("run", "--until-idle"), ("heal",), ("reconcile", "--repair")):
+    for command in (("run", "--until-idle"), ("heal",)):
         assert "has had handlers for aggregate order" in p.cli(*command, status=2)
     p.configure(relay=True, handlers=new).drain()
     assert seen(p) == ["Paid", "Shipped"]

@@ -40,6 +40,7 @@ def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False)
         identity.require_unswapped(config, source, target)
         state.read(target)
         identity.require_target(config, source, target)
+        handled.require(config, app, target)
         replaced = identity.is_replaced(config, source, target)
         for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
             registry.doubt(target, name, "its source is another database than before", cause_known=False)
@@ -101,7 +102,6 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
         history.forget(source, target)
         report("move the source's versions past the target's")
     _realign(config, cluster, target, report, restored=restored)
-    handled.require(config, app, target)
     with Applier(config, app) as applier:
         for missing in audit.mend(config, source, applier, target, logs.snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
