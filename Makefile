@@ -15,6 +15,7 @@ test: lint
 	$(BIN)/pytest -n 3
 
 test-harm: .venv/ready
+	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
 	$(BIN)/pytest -n 3 tests/harm
 
 test-pg18: .venv/ready
