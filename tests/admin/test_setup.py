@@ -93,7 +93,7 @@ def test_setup_revives_a_failed_task_and_shows_why_it_failed(p):
     with pytest.raises(TieoutError, match="RecordTooLargeException"):
         p.setup()
     p.connect.stop()
-    p.source("select pg_replication_slot_advance(%s, pg_current_wal_lsn())", f"tieout_{p.name}")
+    p.advance_slot()
     p.connect.forget_offsets()
     assert p.setup().connect.status().state == "RUNNING"
 

@@ -95,7 +95,7 @@ def test_less_than_a_heartbeat_of_it_is_told_from_a_plain_restart(p, server, tmp
 def test_a_publisher_with_no_target_notices_events_that_its_connector_skipped(p):
     p.configure(target=False).setup().connect.stop()
     p.emit(("a", 1, "T", 2), ("a", 1, "T", 3))
-    p.source("select pg_replication_slot_advance(%s, pg_current_wal_lsn())", f"tieout_{p.name}")
+    p.advance_slot()
     p.connect.forget_offsets()
     p.connect.start()
     p.emit(("a", 1, "T", 4))

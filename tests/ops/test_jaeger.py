@@ -86,12 +86,12 @@ class Traced:
         endpoint = f"{self.env['OTEL_EXPORTER_OTLP_ENDPOINT']}/v1/traces"
         self.provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(endpoint)))
 
-    def emit(self, type, key="42"):
+    def emit(self, type, key="42", aggregate="order"):
         with (
             self.p.source.connect() as conn,
             self.provider.get_tracer("shop").start_as_current_span("checkout") as span,
         ):
-            event_id = tieout.emit(conn, "order", key, type, {"card": PAYLOAD})
+            event_id = tieout.emit(conn, aggregate, key, type, {"card": PAYLOAD})
         return event_id, f"{span.get_span_context().trace_id:032x}"
 
     def spans(self, trace_id):
@@ -197,7 +197,7 @@ def test_a_duplicate_a_retry_an_outage_and_a_failure_each_look_like_one(traced):
 
     assert outcomes(traced.settled(traced.emit("Flaky")[1])) == [("failed", 1, "ValueError"), ("handled", 2, None)]
     assert outcomes(traced.settled(traced.emit("Away")[1])) == [("failed", 1, "Retry"), ("handled", 1, None)]
-    assert outcomes(traced.settled(traced.emit("Unknown")[1])) == [("unhandled", None, None)]
+    assert outcomes(traced.settled(traced.emit("Unknown", aggregate="stock")[1])) == [("unhandled", None, None)]
 
     _, trace_id = traced.emit("Broken")
     spans = traced.settled(trace_id)

@@ -133,6 +133,12 @@ class Pipeline:
         set_up(self.config, lambda _: None, skip, adopt, dry_run=False)
         return self
 
+    def advance_slot(self):
+        """Skip all that the slot holds. Connect says STOPPED a moment before the task lets go of it."""
+        slot = self.config.slot
+        eventually(lambda: self.source.one("select not active from pg_replication_slots where slot_name = %s", slot))
+        self.source("select pg_replication_slot_advance(%s, pg_current_wal_lsn())", slot)
+
     def cli(self, *arguments, status=0, env=None, input=""):
         """Run a command, check its exit status, and return all that it printed."""
         done = self._run(arguments, status, env, input)

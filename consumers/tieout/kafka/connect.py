@@ -107,10 +107,9 @@ class Connect:
 
     def start(self, seconds: float = 90) -> None:
         """Resume or revive the connector, and wait for its task. Putting the same settings again does neither."""
-        state = self.status().state
-        if state in ("STOPPED", "PAUSED"):
-            self._call("PUT", f"{self._path}/resume")
-        elif state == "FAILED":
+        failed = self.status().state == "FAILED"
+        self._call("PUT", f"{self._path}/resume")  # always: a stopped one is UNASSIGNED while it takes new settings
+        if failed:
             self.restart()
             wait_until(lambda: self.status().state != "FAILED", 3)
         self._await("RUNNING", seconds)
