@@ -186,3 +186,11 @@ def test_a_replica_that_vanishes_is_not_left_out_of_the_comparison(p):
     p.target("drop table u")
     for _ in range(2):
         assert "unverified" in p.cli("reconcile", status=1)
+
+
+def test_a_two_way_pipeline_is_no_loop_as_its_owners_come_and_go(p):
+    p.source(f"{TABLE}; insert into t values (1, 0)")
+    two_way = 'owners = { rows = "source", target = ["n"] }'
+    for settings in ("", two_way, two_way, ""):
+        p.configure(f"[tables.t]\n{settings}", relay=True).setup().drain()
+    p.assert_agrees("t")

@@ -82,7 +82,9 @@ def loop(config: Config, source: Database, target: Database, table: Table) -> st
     if not config.source or table.source.origin != "catalog" or not (others := read(source.beside(target.schema))):
         return None
     for claim in on(source, others, table.source):
-        is_partner = table.settings.owners and claim.pipeline == config.partner.name
+        is_partner = claim.schema == config.partner.state_schema and (
+            table.settings.owners or claim.table.settings.owners
+        )
         opposite = str(claim.table.source) == str(table.target) and not (claim.cut_at or is_partner)
         if opposite and identity.is_source_of(source.beside(claim.schema), target):
             return (
