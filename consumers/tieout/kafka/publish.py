@@ -11,7 +11,7 @@ from tieout.kafka import settings
 from tieout.messages import Record
 
 LARGEST_RECORD = 16_000_000
-_DEFAULTS = {"linger.ms": 2, "message.timeout.ms": 30000, "queue.buffering.max.kbytes": 32 << 10}
+_DEFAULTS = {"linger.ms": 2, "message.timeout.ms": 30000, "queue.buffering.max.kbytes": 16 << 10}
 _GUARANTEES = {
     "partitioner": "murmur2_random",
     "enable.idempotence": True,

@@ -33,14 +33,16 @@ def detached(pages: Iterable[T]) -> Iterator[T]:
     yield last
 
 
-def paged(rows: Iterable[T], most: int, size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """Pages of at most so many rows, and of a few megabytes."""
+def paged(
+    rows: Iterable[T], most: int, size_of: Callable[[T], int], most_bytes: int = _PAGE_BYTES
+) -> Iterator[list[T]]:
+    """Pages of at most so many rows, and of about so many bytes."""
     page: list[T] = []
     size = 0
     for row in rows:
         page.append(row)
         size += size_of(row)
-        if len(page) == most or size > _PAGE_BYTES:
+        if len(page) == most or size > most_bytes:
             yield page
             page, size = [], 0
     if page:

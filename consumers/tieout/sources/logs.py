@@ -124,7 +124,7 @@ def read_events(db: Database, config: Config, condition: str, *parameters: Any) 
 
 def _read(db: Database, select: str, parameters: Sequence[Any]) -> Iterator[Any]:
     """The second column is a message."""
-    for page in detached(paged(db.stream(select, *parameters), _PAGE, lambda row: len(row[1] or ""))):
+    for page in detached(paged(db.stream(select, *parameters), _PAGE, lambda row: len(row[1] or ""), 500_000)):
         yield from page
 
 
