@@ -121,7 +121,7 @@ class SharedWriter(TableWriter):
                 self._strays.append(creation)
         if unknown and self.tx.floors[self._table.name] > self.replica.born and self._has_partner():
             # TRUNCATE has emptied the ledger, so only the other direction's changelog knows which rows were here.
-            since = db.value("select accounted from tieout.pipelines where name = $1", self._partner.slot) or 0
+            since = logs.accounted(db, self._partner)
             edits, _ = logs.newest_versions(
                 db.beside(self._partner.capture_schema), self._table.name_across, since, unknown
             )
