@@ -82,3 +82,12 @@ def test_an_old_file_or_old_code_does_not_pass_over_what_has_had_a_handler(p):
     p.configure(relay=True, handlers=new).drain()
     assert seen(p) == ["Paid", "Shipped"]
     p.configure(relay=True, handlers=old).setup().drain()
+
+
+def test_it_stays_dead_also_where_its_record_has_lost_excluded_columns(p):
+    p.source("alter table t add secret text")
+    table = '[tables.t]\ncapture = "wal"\nexclude = ["secret"]'
+    p.configure(table, top='owner = "us"', handlers='app.on_change("t")(lambda change, tx: 1 // 0)').setup().drain()
+    p.source("insert into t values (1, 'x')")
+    assert "1 dead letter" in p.drain(status=1)
+    assert replay(p, tieout.App()) == 1

@@ -39,6 +39,7 @@ class Censored:
         self._record, self._columns, self._schemas = record, columns, schemas
         self.topic, self.partition, self.offset = record.topic, record.partition, record.offset
         self.held_id = getattr(record, "held_id", None)
+        self.is_owed, self.was_ordered = getattr(record, "is_owed", False), getattr(record, "was_ordered", False)
 
     def key(self) -> bytes | None:
         return self._without(self._record.key(), avro.KEY_HEADER) or self._record.key()
