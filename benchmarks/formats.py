@@ -6,7 +6,7 @@ from benchmarks import measure, workload
 from benchmarks.peers import debezium
 from tests.support.registry import StandIn, as_avro
 from tieout.kafka.publish import Publisher
-from tieout.messages import StoredRecord
+from tieout.model.messages import StoredRecord
 
 TYPES = 'types = { amount = "decimal(2)", vat = "decimal(2)", doc_date = "date" }'
 

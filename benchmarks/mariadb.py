@@ -7,8 +7,8 @@ import time
 from benchmarks.measure import timed
 from benchmarks.workload import COLUMNS
 from tests.support.mariadb import Maria, running
-from tieout.sources.alchemy import SqlSource
-from tieout.tables import Settings
+from tieout.capture.sql.alchemy import SqlSource
+from tieout.model.tables import Settings
 
 
 def reading(bench):

@@ -5,10 +5,9 @@ import threading
 
 from benchmarks import measure, workload
 from tests.support.pipeline import KAFKA
-from tieout.jobs import poll
-from tieout.jobs.relay import Relay
+from tieout.capture import opening
+from tieout.capture.trigger.relay import Relay
 from tieout.pg.db import source_of, target_of
-from tieout.sources import opening
 from tieout.store import registry
 
 POLLED = '[tables.docs]\ncapture = "poll"\ncursor = "updated_at"'
@@ -45,7 +44,7 @@ def run(bench):
                 f"truncate {polled.state}.sent; update {polled.state}.polls set cursor = null, due_at = now()"
             )
             with source_of(config) as source, target_of(config) as target:
-                seconds = measure.timed(poll.Poller(config, 1, threading.Event()).run, source, target)
+                seconds = measure.timed(poller.Poller(config, 1, threading.Event()).run, source, target)
             assert published(polled, "polled") - before == rows
             return {"a poller, rows/s": rows / seconds}
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tieout.config import file as config
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 GOOD = """name = "erp"
 [source]

@@ -12,8 +12,8 @@ from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.pipeline import STREAM, eventually
 from tests.support.registry import as_avro
-from tieout.decode.debezium.postgres import unsupported
-from tieout.errors import ConfigError
+from tieout.capture.debezium.postgres import unsupported
+from tieout.model.errors import ConfigError
 from tieout.pg import catalog
 from tieout.pg.db import Database
 

@@ -9,7 +9,7 @@ from confluent_kafka import Consumer, TopicPartition
 
 from tests.support import every_type
 from tests.support.pipeline import STREAM, eventually
-from tieout.jobs.relay import Relay
+from tieout.capture.trigger.relay import Relay
 from tieout.pg.db import source_of
 
 COUNTER = """

@@ -13,7 +13,7 @@ import pytest
 from tests.support.pipeline import eventually
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import Publisher
-from tieout.messages import StoredRecord
+from tieout.model.messages import StoredRecord
 from tieout.stack.kafka import Broker
 from tieout.stack.local import free_port
 

@@ -11,8 +11,8 @@ from benchmarks import measure, workload
 from benchmarks.measure import PARTITIONS
 from tests.support import debezium
 from tests.support.pipeline import eventually
-from tieout.errors import TieoutError
 from tieout.kafka.connect import Connect
+from tieout.model.errors import TieoutError
 from tieout.stack import jars
 from tieout.stack.kafka import Worker
 from tieout.stack.local import free_port

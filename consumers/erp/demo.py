@@ -17,8 +17,8 @@ from typing import Any
 import psycopg
 import typer
 
-from tieout.errors import TieoutError
-from tieout.retry import wait_until
+from tieout.model.errors import TieoutError
+from tieout.model.retry import wait_until
 from tieout.stack.local import Stack, free_port
 from tieout.stack.service import port_is_open
 

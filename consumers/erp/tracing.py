@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tieout.retry import wait_until
+from tieout.model.retry import wait_until
 from tieout.stack.jaeger import Jaeger
 
 Trace = dict[str, Any]

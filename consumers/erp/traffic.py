@@ -12,7 +12,7 @@ import psycopg
 from opentelemetry import propagate, trace
 
 import tieout
-from tieout.retry import waiting_out_outages
+from tieout.model.retry import waiting_out_outages
 from tieout.telemetry import traces
 
 _tracer = trace.get_tracer("erp")

@@ -2,11 +2,11 @@
 
 import os
 
-from tieout.app import App, Run, Step, defer
-from tieout.emit import Avro, emit, send, start, token
-from tieout.errors import Parked, Refuse, Retry, TieoutError, Timeout
-from tieout.messages import Call, Change, Command, Event, Reply
-from tieout.source import Page, Source
+from tieout.handlers.app import App, Run, Step, defer
+from tieout.handlers.emit import Avro, emit, send, start, token
+from tieout.model.errors import Parked, Refuse, Retry, TieoutError, Timeout
+from tieout.model.messages import Call, Change, Command, Event, Reply
+from tieout.model.source import Page, Source
 
 __all__ = [
     "App",
@@ -36,6 +36,6 @@ __all__ = [
 
 def wait_for(token: str, timeout: float = 5, *, config: str | os.PathLike[str] = "tieout.toml") -> None:
     """Return once the target shows the write that `tieout.token` stood for. Raises `Parked` or `Timeout`."""
-    from tieout.admin import wait
+    from tieout.ops.migration import wait
 
     wait.wait_for(token, timeout, config)

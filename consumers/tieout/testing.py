@@ -15,9 +15,9 @@ from uuid import UUID, uuid4
 import msgspec
 import pytest
 
-from tieout.app import App
-from tieout.emit import encode
-from tieout.messages import Event, RawEvent, Reply, Route, StoredRecord
+from tieout.handlers.app import App
+from tieout.handlers.emit import encode
+from tieout.model.messages import Event, RawEvent, Reply, Route, StoredRecord
 
 if TYPE_CHECKING:
     import psycopg
@@ -113,8 +113,7 @@ def _courier(app: App, dsn: str) -> Iterator[Courier]:
     from tieout.apply.applier import Applier
     from tieout.config import Config, DeadLetters, Target
     from tieout.runtime.handlers import wired
-    from tieout.sources import ddl
-    from tieout.store import state
+    from tieout.store import ddl, state
 
     config = Config(f"test{secrets.token_hex(4)}", target=Target(dsn), dead_letters=DeadLetters(attempts=1))
     with Applier(config, wired(app, config)) as applier, applier.db.transaction():

@@ -7,9 +7,9 @@ from confluent_kafka import TopicPartition
 
 from tests.support import dumps
 from tests.support.pipeline import STREAM, eventually
-from tieout.jobs import prune
 from tieout.pg.db import source_of, target_of
-from tieout.sources import ddl
+from tieout.runtime import prune
+from tieout.store import ddl
 
 HANDLER = (
     'app.on("a")(lambda event, tx: tx.execute("insert into done (key, n) values (%s, %s)", [event.key, event.payload]))'

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.docs import blocks
 from tests.support.pipeline import STREAM, eventually
-from tieout.errors import ConfigError, TieoutError
+from tieout.model.errors import ConfigError, TieoutError
 from tieout.stack import postgres, system
 from tieout.stack.local import free_port
 from tieout.stack.postgres import Postgres

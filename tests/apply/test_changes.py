@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from tieout.admin import dlq
-from tieout.errors import ConfigError, Halt
-from tieout.sources import postgres
+from tieout.capture.sql import rows as postgres
+from tieout.model.errors import ConfigError, Halt
+from tieout.ops.dlq import letters as dlq
 
 
 def scramble(direct, records, rng):

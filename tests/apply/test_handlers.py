@@ -13,9 +13,9 @@ import pydantic
 import pytest
 
 import tieout
-from tieout.admin import dlq
-from tieout.errors import Halt
-from tieout.messages import StoredRecord
+from tieout.model.errors import Halt
+from tieout.model.messages import StoredRecord
+from tieout.ops.dlq import letters as dlq
 from tieout.store import state
 
 

@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tieout.admin import history, overview
-from tieout.admin.status import Problem, Status, TableStatus
 from tieout.console import text
+from tieout.ops.status import heatmap, overview
+from tieout.ops.status.report import Problem, Status, TableStatus
 from tieout.store.verdicts import Bucket, Verdict
 
 NOW = datetime(2027, 3, 1, tzinfo=UTC)
@@ -19,7 +19,7 @@ totals = st.sampled_from(["0", "-1.50", "7", "NaN", "Infinity"])
 @given(st.lists(st.tuples(labels, labels, totals, totals), min_size=1, max_size=60))
 def test_every_differing_bucket_is_on_the_grid_or_counted_as_hidden(rows):
     buckets = [Bucket([day, account], (0, 1), {"amount": (left, right)}) for day, account, left, right in rows]
-    grid = history.grid(Verdict(1, "t", NOW, by=("day", "account"), buckets=buckets, differing_buckets=len(rows)))
+    grid = heatmap.grid(Verdict(1, "t", NOW, by=("day", "account"), buckets=buckets, differing_buckets=len(rows)))
     shown = [grid.cells.get((x, *y)) for x in grid.across for y in grid.down]
     assert sum(cell.rows for cell in shown if cell) == len(rows) - grid.hidden > 0
     assert len(grid.across) <= 31
@@ -27,7 +27,7 @@ def test_every_differing_bucket_is_on_the_grid_or_counted_as_hidden(rows):
 
 def test_days_without_a_difference_keep_their_place():
     buckets = [Bucket([day], (1, 2), {}) for day in ("2027-02-20", "2027-02-27")]
-    across = history.grid(Verdict(1, "t", NOW, by=("day",), buckets=buckets)).across
+    across = heatmap.grid(Verdict(1, "t", NOW, by=("day",), buckets=buckets)).across
     assert across == [*(f"2027-02-{day}" for day in range(20, 29)), "2027-03-01"]
 
 

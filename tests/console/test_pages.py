@@ -6,7 +6,7 @@ from psycopg.conninfo import conninfo_to_dict
 from tests.support.console import console, field, words
 from tests.support.pipeline import eventually
 from tieout.console.options import Options
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 from tieout.stack.local import free_port
 
 HANDLERS = """

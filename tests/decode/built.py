@@ -3,8 +3,8 @@
 import base64
 import json
 
-from tieout.decode.debezium.envelopes import EnvelopeDecoder, Hints
-from tieout.messages import StoredRecord
+from tieout.capture.debezium.envelopes import EnvelopeDecoder, Hints
+from tieout.model.messages import StoredRecord
 
 TIME, DATA, CONNECT = "io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data."
 ID = {"type": "int32", "optional": False, "field": "id"}

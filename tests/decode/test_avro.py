@@ -13,10 +13,10 @@ from confluent_kafka.serialization import SerializationContext
 
 from tests.decode.built import decode, decoder, envelope
 from tests.support.registry import as_avro
-from tieout import avro
-from tieout.decode.avro import AvroPayloads
-from tieout.errors import BadMessage, ConfigError, Drift, Outage, TieoutError, redact
-from tieout.registry import Registry
+from tieout.handlers.avro_payloads import AvroPayloads
+from tieout.kafka import avro
+from tieout.kafka.schema_registry import Registry
+from tieout.model.errors import BadMessage, ConfigError, Drift, Outage, TieoutError, redact
 
 
 def record(name, **fields):

@@ -21,10 +21,10 @@ from tests.decode.built import (
     unscaled,
     without_schemas,
 )
-from tieout.decode.debezium import formats
-from tieout.decode.debezium.envelopes import Description, Hints
-from tieout.errors import BadMessage, ConfigError, Drift
-from tieout.messages import StoredRecord, log_version
+from tieout.capture.debezium import formats
+from tieout.capture.debezium.envelopes import Description, Hints
+from tieout.model.errors import BadMessage, ConfigError, Drift
+from tieout.model.messages import StoredRecord, log_version
 
 MARK = "__debezium_unavailable_value"
 ORACLE = {"connector": "oracle", "scn": "2122185", "commit_scn": "2122190", "txSeq": 1}

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from tests.decode.built import CONNECT, DATA, TIME, VARIABLE, decoder, dumps, envelope, typed, unscaled, without_schemas
 from tests.support.registry import as_avro, running
-from tieout.decode.avro import AvroPayloads
-from tieout.decode.debezium import literals, temporal
-from tieout.decode.debezium.encodings import WORDS
-from tieout.errors import BadMessage, Drift
-from tieout.messages import StoredRecord
+from tieout.capture.debezium import literals, temporal
+from tieout.capture.debezium.encodings import WORDS
+from tieout.handlers.avro_payloads import AvroPayloads
+from tieout.kafka.schema_registry import Registry
+from tieout.model.errors import BadMessage, Drift
+from tieout.model.messages import StoredRecord
 from tieout.pg.db import Database
-from tieout.registry import Registry
 
 SAMPLE = envelope(
     {

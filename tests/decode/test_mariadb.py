@@ -7,9 +7,9 @@ from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.pipeline import KAFKA, eventually
 from tests.support.registry import as_avro
-from tieout.messages import split_log_version
+from tieout.kafka.schema_registry import Registry
+from tieout.model.messages import split_log_version
 from tieout.pg.db import Database
-from tieout.registry import Registry
 
 
 def test_every_type_is_decoded_as_postgres_prints_it_and_reconciles_with_its_table(p, maria, registry):

@@ -8,12 +8,12 @@ from tests.decode.built import decoder
 from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.registry import as_avro
-from tieout.decode.debezium.postgres import hinted_types, unsupported
-from tieout.errors import BadMessage, Drift
-from tieout.messages import split_log_version
+from tieout.capture.debezium.postgres import hinted_types, unsupported
+from tieout.kafka.schema_registry import Registry
+from tieout.model.errors import BadMessage, Drift
+from tieout.model.messages import split_log_version
 from tieout.pg import catalog
 from tieout.pg.db import Database
-from tieout.registry import Registry
 
 PROPAGATE = "column.propagate.source.type"
 

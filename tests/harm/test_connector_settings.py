@@ -4,15 +4,16 @@ import pytest
 
 from tests.support import debezium
 from tests.support.pipeline import KAFKA, STREAM, eventually
-from tieout.errors import ConfigError
-from tieout.kafka import connector, foreign
+from tieout.capture.connector import settings as connector
+from tieout.capture.topic import settings_check
+from tieout.model.errors import ConfigError
 
 AVRO = {"value.converter": "io.confluent.connect.avro.AvroConverter"}
 
 
 def losses(database, settings, rows=True):
     chosen = {name: value for name, value in (debezium.template(database) | settings).items() if value is not None}
-    return list(foreign.losses(chosen, rows=rows))
+    return list(settings_check.losses(chosen, rows=rows))
 
 
 @pytest.mark.parametrize("database", ["postgres", "mysql", "mariadb", "sqlserver", "oracle"])
@@ -72,7 +73,7 @@ def test_setup_refuses_a_topic_whose_connector_loses_data(p):
     with pytest.raises(ConfigError, match="No connector at"):
         p.setup()
     debezium.postgres(p, ["t"], route | {"errors.tolerance": "all"})
-    eventually(lambda: "drops the records" in " ".join(foreign.problems(p.config)))
+    eventually(lambda: "drops the records" in " ".join(settings_check.problems(p.config)))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 from tests.decode import built
 from tests.support.registry import as_avro
 from tests.support.topics import Topic
-from tieout.admin import dlq, dlq_edit
-from tieout.errors import Halt
-from tieout.messages import StoredRecord
+from tieout.model.errors import Halt
+from tieout.model.messages import StoredRecord
+from tieout.ops.dlq import edits
+from tieout.ops.dlq import letters as dlq
 
 SECRET = "4111-1111"
 TABLE = "create table docs (id text primary key, note text constraint short check (length(note) < 9))"
@@ -71,8 +72,8 @@ def test_setup_takes_it_out_of_what_was_stored_before_and_an_edit_cannot_put_it_
     topic.deliver()
 
     def edit():
-        again = dlq_edit.replace_with(row("a", "still too long").value())
-        dlq_edit.edit(p.config, topic.applier.db, dlq.Selection(key="a"), again, "us", dry_run=False)
+        again = edits.replace_with(row("a", "still too long").value())
+        edits.edit(p.config, topic.applier.db, dlq.Selection(key="a"), again, "us", dry_run=False)
 
     edit()
     p.target(f"truncate {p.state}.ledger_1")

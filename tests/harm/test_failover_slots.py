@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.pipeline import eventually
 from tests.support.servers import psql, set_for_server
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 pytestmark = pytest.mark.pg18
 

@@ -8,8 +8,8 @@ from tests.decode import built
 from tests.support import debezium
 from tests.support.pipeline import KAFKA, eventually
 from tests.support.topics import Topic
-from tieout.admin import dlq
-from tieout.messages import log_version
+from tieout.model.messages import log_version
+from tieout.ops.dlq import letters as dlq
 
 MARK = "__debezium_unavailable_value"
 LARGE = "(select string_agg(md5((g + id)::text), '') from generate_series(1, 300) g)"

@@ -3,7 +3,7 @@
 import pytest
 
 import tieout
-from tieout.admin import dlq
+from tieout.ops.dlq import letters as dlq
 
 
 def note(message, tx):

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support import debezium
 from tests.support.pipeline import KAFKA, eventually
-from tieout.errors import Outage
 from tieout.kafka.connect import Connect
 from tieout.kafka.publish import Publisher
+from tieout.model.errors import Outage
 
 TABLES, ROWS = 6, 300
 

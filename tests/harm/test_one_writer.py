@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.dumps import copy
 from tests.support.pipeline import eventually
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 TABLE = "create table t (id int primary key, n int)"
 

@@ -4,8 +4,8 @@ import psycopg
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.errors import ConfigError
-from tieout.jobs import watch
+from tieout.capture import watch
+from tieout.model.errors import ConfigError
 
 WAL = '[tables.t]\ncapture = "wal"\n'
 PLAIN = "create table t (id int primary key, n int); insert into t values (1, 1);"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.pipeline import KAFKA
 from tests.support.servers import ours, psql
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 EVERYTHING = "create publication everything for all tables"
 REFUSAL = 'has the publication "everything" FOR ALL TABLES'

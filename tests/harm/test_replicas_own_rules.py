@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 STAMPED = """
 create table audit (id int);

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.dumps import copy
 from tests.support.pipeline import KAFKA, eventually
-from tieout.admin import reconcile
+from tieout.model.tables import is_mass_change
+from tieout.ops.recovery import reconciliation
 from tieout.reconcile.table import Request
-from tieout.tables import is_mass_change
 
 TABLE = "create table t (id int primary key, n int); insert into t select generate_series(1, 100), 0"
 QUICK = '[reconcile]\nsettle = "10ms"\n'
@@ -22,7 +22,7 @@ def alone(p, sections=QUICK):
 
 def repair(p, **request):
     asked = Request(repair=True, **request)
-    return reconcile.reconcile(p.config, [], lambda *_: asked, threading.Event(), lambda _: None).tables[0]
+    return reconciliation.reconcile(p.config, [], lambda *_: asked, threading.Event(), lambda _: None).tables[0]
 
 
 def test_a_pipeline_that_only_reconciles_refuses_a_stale_copy_and_swapped_dsns(p, pipelines):

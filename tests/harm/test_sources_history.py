@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.jobs.relay import Relay
+from tieout.capture.trigger.relay import Relay
 from tieout.pg.db import source_of
 
 HANDLER = 'app.on("a")(lambda event, tx: tx.execute("insert into done values (%s)", [event.payload]))'

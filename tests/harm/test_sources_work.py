@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from tests.support.pipeline import KAFKA, eventually
-from tieout.jobs import load
-from tieout.sources import postgres
+from tieout.capture import load
+from tieout.capture.sql import rows as postgres
 
 TABLE = "create table t (id int primary key, pad text);"
 WIDE = f"{TABLE} insert into t select g, repeat('x', 900) from generate_series(1, 60000) g"

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.pipeline import eventually
 from tests.support.servers import ours, set_for_server, walsenders
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
+from tieout.model.retry import wait_until
+from tieout.pg import slots
 from tieout.pg.db import source_of
-from tieout.retry import wait_until
-from tieout.sources import slots
 
 TABLES = "create table t (id int primary key); create table w (id int primary key)"
 BOTH_CONNECTORS = '[tables.t]\n[tables.w]\ncapture = "wal"\n'

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.dumps import copy
 from tests.support.pipeline import KAFKA, eventually
-from tieout.admin import setup
-from tieout.sources import ddl
+from tieout.ops.setup import install as setup
+from tieout.store import ddl
 
 HANDLER = 'app.on("a")(lambda event, tx: tx.execute("insert into done values (%s)", [1 // event.payload]))'
 

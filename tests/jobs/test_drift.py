@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.admin import rederive
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
+from tieout.ops.recovery import rederive
 
 
 def test_a_renamed_column_halts_its_table_and_recovers_with_the_replicas_rename(p, direct):

@@ -8,12 +8,12 @@ import pytest
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from tests.support.pipeline import KAFKA, eventually
-from tieout.admin import doctor
-from tieout.errors import ConfigError
-from tieout.jobs import poll
+from tieout.capture.poll import poller
+from tieout.capture.sql import postgres
 from tieout.kafka.publish import Publisher
+from tieout.model.errors import ConfigError
+from tieout.ops.status import doctor
 from tieout.pg.db import source_of, target_of
-from tieout.sources import table as postgres
 from tieout.store import polls, registry
 
 MEMO = (
@@ -34,10 +34,10 @@ def published(p):
 def poll_once(p, stop=None):
     """A new poller polls every table, with no consumer. Returns how many messages it published, and its errors."""
     config, before = p.config, published(p)
-    with source_of(config) as source, target_of(config) as target, contextlib.suppress(poll.Outage):
+    with source_of(config) as source, target_of(config) as target, contextlib.suppress(poller.Outage):
         target.run("update @.tables set loaded = true; update @.polls set due_at = now()")
-        for share in {replica.id % poll.WORKERS for replica in registry.read(target).values()}:
-            poll.Poller(config, share, stop or threading.Event()).run(source, target)
+        for share in {replica.id % poller.WORKERS for replica in registry.read(target).values()}:
+            poller.Poller(config, share, stop or threading.Event()).run(source, target)
     with target_of(config) as target:
         return published(p) - before, " ".join(one.error for one in polls.read(target).values() if one.error)
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tieout
-from tieout.messages import Route
-from tieout.process.machine import Machine, correlation, plan_of
+from tieout.handlers.machine import Machine, correlation, plan_of
+from tieout.model.messages import Route
 from tieout.store.processes import Instance
 
 STEPS = [

@@ -14,7 +14,7 @@ STATIC = STREAM.replace("[connect]", '"group.instance.id" = "one"\n[connect]')  
 KILLS = """
 import os, pathlib
 from tieout.kafka.reader import Reader
-from tieout.process import outbox
+from tieout.store import outbox
 add, commit, sent = outbox.add, Reader.commit, set()
 
 def die_once(when, names):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.admin import reconcile
+from tieout.ops.recovery import reconciliation
 from tieout.reconcile import compare, sides
 from tieout.reconcile.table import Request
 from tieout.reconcile.undo import undo
@@ -26,7 +26,9 @@ def alone(p, schema, sections, settings=QUICK):
 
 
 def run(p, **request):
-    return reconcile.reconcile(p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None).tables[0]
+    return reconciliation.reconcile(
+        p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None
+    ).tables[0]
 
 
 def found(verdict):
@@ -163,7 +165,9 @@ def test_a_row_that_something_else_brings_in_time_is_no_difference(p):
                 p.target("update docs set status = 'paid' where id = 1")
                 p.source("update docs set account = account + 1 where id = 2")
 
-    (verdict,) = reconcile.reconcile(p.config, [], lambda *_: Request(repair=True), Replicator(), lambda _: None).tables
+    (verdict,) = reconciliation.reconcile(
+        p.config, [], lambda *_: Request(repair=True), Replicator(), lambda _: None
+    ).tables
     assert (verdict.verdict, verdict.diverged, verdict.unconfirmed, verdict.repaired) == ("unverified", 0, 1, 0)
 
 

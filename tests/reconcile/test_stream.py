@@ -5,14 +5,17 @@ import threading
 from datetime import UTC, datetime
 
 from tests.support.pipeline import eventually
-from tieout.admin import dlq, reconcile
 from tieout.config import Reconcile
+from tieout.ops.dlq import letters as dlq
+from tieout.ops.recovery import reconciliation
 from tieout.reconcile import repair, schedule
 from tieout.reconcile.table import Request
 
 
 def run(p, **request):
-    return reconcile.reconcile(p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None).tables[0]
+    return reconciliation.reconcile(
+        p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None
+    ).tables[0]
 
 
 def test_fifty_runs_under_writes_and_a_lagging_consumer_find_nothing_and_revert_nothing(p):

@@ -8,11 +8,11 @@ import pytest
 from tests.support.pipeline import eventually
 from tests.telemetry.watched import PAYLOAD, Watched, emit_again, in_kafka, shop
 from tieout import App
-from tieout.admin.status import Status
-from tieout.errors import ConfigError
-from tieout.jobs.consume import Consumer
 from tieout.kafka.publish import Publisher
+from tieout.model.errors import ConfigError
+from tieout.ops.status.report import Status
 from tieout.runtime import server
+from tieout.runtime.consumer import Consumer
 from tieout.runtime.gauges import StatusCollector
 from tieout.runtime.jobs import Jobs
 from tieout.stack.local import free_port

@@ -12,12 +12,12 @@ from sqlalchemy.dialects import mssql, oracle
 
 from tests.support import debezium_types as every
 from tests.support.pipeline import eventually
-from tieout.errors import ConfigError, Outage, TieoutError
+from tieout.capture.sql import alchemy
+from tieout.capture.sql.alchemy import SqlSource, table_names
+from tieout.capture.sql.dialect import past
+from tieout.model.errors import ConfigError, Outage, TieoutError
+from tieout.model.tables import Settings
 from tieout.pg.db import Database
-from tieout.sources import alchemy
-from tieout.sources.alchemy import SqlSource, table_names
-from tieout.sources.dialect import past
-from tieout.tables import Settings
 
 
 @pytest.fixture

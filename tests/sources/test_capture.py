@@ -6,8 +6,8 @@ import psycopg
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.errors import TieoutError
-from tieout.sources import ddl
+from tieout.model.errors import TieoutError
+from tieout.store import ddl
 
 
 def test_a_row_that_another_trigger_changes_again_arrives_as_it_ends(p, direct):

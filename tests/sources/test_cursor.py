@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tieout.errors import ConfigError
-from tieout.sources.cursor import Clock, CursorSource
-from tieout.sources.literals import literal
-from tieout.tables import Settings
+from tieout.capture.row_text import literal
+from tieout.capture.sql.cursor import Clock, CursorSource
+from tieout.model.errors import ConfigError
+from tieout.model.tables import Settings
 
 ZONED, ZONELESS = "timestamp with time zone", "timestamp without time zone"
 AUTUMN, SPRING = datetime(2026, 10, 25, 0, 40, tzinfo=UTC), datetime(2026, 3, 29, 0, 40, tzinfo=UTC)

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.drops import Drops
-from tieout.errors import Retry, TieoutError
-from tieout.sources.files import export, history
-from tieout.sources.files.folder import Folder
-from tieout.tables import Files
+from tieout.capture.poll.files import export, history
+from tieout.capture.poll.files.folder import Folder
+from tieout.model.errors import Retry, TieoutError
+from tieout.model.tables import Files
 
 TYPES = {"id": "bigint", "v": "text"}
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.drops import Drops
-from tieout.errors import ConfigError, TieoutError
-from tieout.sources.files import grid
-from tieout.sources.files.columns import BadCell, column
-from tieout.tables import Files, Settings
+from tieout.capture.poll.files import grid
+from tieout.capture.poll.files.columns import BadCell, column
+from tieout.model.errors import ConfigError, TieoutError
+from tieout.model.tables import Files, Settings
 
 TYPES = {"doc_no": "bigint", "name": "text", "day": "date", "amount": "numeric"}
 ROWS = [

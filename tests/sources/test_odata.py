@@ -14,12 +14,12 @@ import tenacity
 
 from tests.support.odata import Service
 from tieout import config
+from tieout.capture.poll.odata import http as odata_http
+from tieout.capture.poll.odata.model import parse, reader
+from tieout.capture.poll.odata.source import ODataSource
 from tieout.config import file
-from tieout.errors import ConfigError, Outage, TieoutError, redact
-from tieout.sources import odata_http
-from tieout.sources.odata import ODataSource
-from tieout.sources.odata_model import parse, reader
-from tieout.tables import Settings
+from tieout.model.errors import ConfigError, Outage, TieoutError, redact
+from tieout.model.tables import Settings
 
 AWKWARD = ["", "O'Neil", "a&b=c+d#e%20?", "x' or id ne '", "Счёт (1)", "z"]
 

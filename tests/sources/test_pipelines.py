@@ -6,14 +6,14 @@ from decimal import Decimal
 
 from tests.support import debezium_types as every
 from tests.support.pipeline import KAFKA, eventually
-from tieout.admin import reconcile
+from tieout.ops.recovery import reconciliation
 from tieout.reconcile.table import Request
 
 POLLED = 'cursor = "updated_at"\ninterval = "100ms"\nexclude = ["secret"]\n'
 
 
 def verdicts(p, **request):
-    report = reconcile.reconcile(p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None)
+    report = reconciliation.reconcile(p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None)
     return {one.table: (one.verdict, one.missing, one.changed, one.extra) for one in report.tables}
 
 

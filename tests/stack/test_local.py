@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tieout.errors import ConfigError, TieoutError
+from tieout.model.errors import ConfigError, TieoutError
 from tieout.stack import system
 from tieout.stack.local import Stack
 from tieout.stack.postgres import Postgres

@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.pipeline import eventually
 from tieout.kafka.connect import Connect
-from tieout.messages import StoredRecord
+from tieout.model.messages import StoredRecord
 
 SCHEMALESS = {"key.converter.schemas.enable": "false", "value.converter.schemas.enable": "false"}
 

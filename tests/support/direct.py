@@ -8,11 +8,11 @@ import threading
 import tieout
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
-from tieout.decode.records import decode
-from tieout.jobs import load, watch
-from tieout.jobs.release import Releaser
+from tieout.apply.release import Releaser
+from tieout.capture import load, watch
+from tieout.kafka.records import decode
 from tieout.pg.db import source_of, target_of
-from tieout.sources import logs
+from tieout.store import changelog
 from tieout.telemetry.traces import Tracer
 
 
@@ -43,14 +43,14 @@ class Direct:
         events = self.source.rows("select id, seq from tieout.outbox where seq > $1", self._seq)
         self._version = max([self._version, *(version for _, version in places)])
         self._seq = max([self._seq, *(seq for _, seq in events)])
-        changes = logs.change_records(self.source, self.config, places) if places else []
-        return changes + logs.event_records(self.source, self.config, [event_id for event_id, _ in events])
+        changes = changelog.change_records(self.source, self.config, places) if places else []
+        return changes + changelog.event_records(self.source, self.config, [event_id for event_id, _ in events])
 
     def apply(self, records=None):
         batch = Batch(decode(self.take() if records is None else records)).prepare(self.applier.replicas)
-        return [self.applier.apply(part) for part in batch.parts(lambda pointer: logs.oversize(self.source, pointer))][
-            -1
-        ]
+        return [
+            self.applier.apply(part) for part in batch.parts(lambda pointer: changelog.oversize(self.source, pointer))
+        ][-1]
 
     def release(self):
         Releaser(self.applier, Tracer()).sweep()

@@ -3,8 +3,8 @@
 import json
 import os
 
-from tieout.sources.files import FileSource
-from tieout.tables import Files, Settings
+from tieout.capture.poll.files import FileSource
+from tieout.model.tables import Files, Settings
 
 
 class Drops:

@@ -12,15 +12,16 @@ from unittest import mock
 
 import psycopg
 
-from tieout import fence, pair
-from tieout.admin import inspector
-from tieout.admin.setup import set_up
+from tieout.capture import load
 from tieout.config import file as configuration
-from tieout.jobs import load
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
+from tieout.ops.setup.install import set_up
+from tieout.ops.status import inspector
 from tieout.pg.db import Database, quote, source_of, target_of
-from tieout.sources import ddl
+from tieout.pipeline import fence
+from tieout.store import ddl
+from tieout.twoway import pair
 
 for variable in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[variable]  # a shell that has run `tieout stack env` would have every consumer traced

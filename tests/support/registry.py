@@ -14,7 +14,7 @@ from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import SerializationContext
 
-from tieout.messages import StoredRecord
+from tieout.model.messages import StoredRecord
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -5,11 +5,11 @@ import hashlib
 import tieout
 from tests.decode import built
 from tests.support.pipeline import KAFKA
-from tieout.admin.heal import heal
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
-from tieout.jobs.release import Releaser
-from tieout.messages import StoredRecord
+from tieout.apply.release import Releaser
+from tieout.model.messages import StoredRecord
+from tieout.ops.recovery.heal import heal
 from tieout.telemetry.traces import Tracer
 
 PARTITIONS = 4

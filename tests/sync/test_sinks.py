@@ -9,7 +9,7 @@ import pytest
 
 import tieout
 from tests.support.pipeline import KAFKA, eventually
-from tieout.sync.sinks import is_away
+from tieout.handlers.sinks import is_away
 
 HANDLERS = """
 import os, httpx

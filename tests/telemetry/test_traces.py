@@ -57,7 +57,7 @@ def test_the_standard_variables_turn_tracing_off(deaf, env, imported):
 @pytest.mark.parametrize("env", [{"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, {"OTEL_BSP_MAX_QUEUE_SIZE": "0"}])
 def test_a_setting_that_cannot_work_is_refused(deaf, env):
     done = python("from tieout.telemetry import traces; traces.tracer('a')", **{ENDPOINT: url(deaf)}, **env)
-    assert done.stderr.splitlines()[-1].startswith("tieout.errors.ConfigError")
+    assert done.stderr.splitlines()[-1].startswith("tieout.model.errors.ConfigError")
 
 
 def test_the_collectors_credentials_are_masked(deaf):

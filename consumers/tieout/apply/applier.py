@@ -8,26 +8,26 @@ from typing import Self
 
 import psycopg
 
-from tieout.app import App
-from tieout.apply import logs
 from tieout.apply.batch import IMAGE_GONE, Batch
 from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
-from tieout.apply.handlers import HandlerRunner, TransactionEnded, is_owed
-from tieout.apply.shared import SharedWriter
 from tieout.apply.transaction import Again, Mode, Suspicion, Transaction
+from tieout.capture.debezium import ordering
 from tieout.config import Config
-from tieout.decode import records
-from tieout.errors import BadMessage, Drift, Halt, StandingHalt
-from tieout.messages import Change, Message, RawEvent, Record
+from tieout.handlers.app import App
+from tieout.handlers.runner import HandlerRunner, TransactionEnded, is_owed
+from tieout.kafka import records
+from tieout.model.errors import BadMessage, Drift, Halt, StandingHalt
+from tieout.model.messages import Change, Message, RawEvent, Record
+from tieout.model.retry import is_outage, summary
 from tieout.pg import reactions
 from tieout.pg.arrays import arrays
 from tieout.pg.db import target_of
-from tieout.retry import is_outage, summary
 from tieout.store import archive, held, markers, progress, registry, state
 from tieout.store.registry import Replica
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import UNTRACED, Trace
+from tieout.twoway.writers import SharedWriter
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class Applier:
     def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
         tables = {name for name in batch.tables if "\0" not in name}
         self.lock(tx, tables, tables if exclusive else batch.needed_alone & tables)
-        logs.settle_versions(tx, self.replicas, batch.messages, batch.prepared)
+        ordering.settle_versions(tx, self.replicas, batch.messages, batch.prepared)
         for unreadable in batch.unreadable:
             if isinstance(unreadable.error, Drift):
                 tx.halt(unreadable.stream, str(unreadable.error))

@@ -8,10 +8,10 @@ from operator import attrgetter
 from typing import Any
 
 from tieout.apply.images import UNFIT, Prepared
-from tieout.apply.logs import needs_ledger
-from tieout.decode.records import decode
-from tieout.errors import BadMessage
-from tieout.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
+from tieout.capture.debezium.ordering import needs_ledger
+from tieout.kafka.records import decode
+from tieout.model.errors import BadMessage
+from tieout.model.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
 from tieout.store.progress import Step
 from tieout.store.registry import Replica
 

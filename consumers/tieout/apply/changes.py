@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterator
 
 import psycopg
 
-from tieout.apply import images, logs, spellings, unchanged
+from tieout.apply import images
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
+from tieout.apply.replaced import Replaced
 from tieout.apply.transaction import Again, Transaction
+from tieout.capture.debezium import key_spellings, ordering, unchanged
 from tieout.config import Config
-from tieout.errors import BadMessage, Drift, TieoutError
-from tieout.messages import Change, split_log_version, table_stream
-from tieout.retry import is_outage, summary
+from tieout.model.errors import BadMessage, Drift, TieoutError
+from tieout.model.messages import Change, split_log_version, table_stream
+from tieout.model.retry import is_outage, summary
 from tieout.store import registry
 from tieout.store.ledger import Guard
 from tieout.store.registry import Replica
-from tieout.store.replaced import Replaced
 
 Attempt = Callable[[list[Change]], None]
 
@@ -86,7 +87,7 @@ class TableWriter:
         if truncate.origin:
             return False
         if truncate.version <= (floor := self.tx.floors[self.replica.name]):
-            return logs.defies_truncate(truncate, floor)
+            return ordering.defies_truncate(truncate, floor)
         return self.replica.ledger.outlasts(self.tx.db, truncate.version, split_log_version(truncate.version)[2])
 
     def _halt_anew(self, changes: list[Change]) -> None:
@@ -103,9 +104,9 @@ class TableWriter:
         floor = tx.floors[self.replica.name]
         anew: list[Change] = []
         if self._from_log and tx.mode != "repair" and changes[0].event_id:  # a loaded row has no place in the log
-            if (sound := logs.before_anew(changes, floor)) < offered:
+            if (sound := ordering.before_anew(changes, floor)) < offered:
                 changes, anew = changes[:sound], changes[sound:]
-            if logs.needs_ledger(changes):
+            if ordering.needs_ledger(changes):
                 changes, prepared = self._resolve(changes, floor), None
             if self.replica.ledger.loose and changes:
                 changes, prepared = self._break_ties(changes, prepared)
@@ -141,7 +142,7 @@ class TableWriter:
 
     def _break_ties(self, changes: list[Change], prepared: Prepared | None) -> tuple[list[Change], Prepared | None]:
         left: list[Change] = []
-        self._isolate(changes, lambda part: left.extend(spellings.break_ties(self.tx.db, self.replica, part)))
+        self._isolate(changes, lambda part: left.extend(key_spellings.break_ties(self.tx.db, self.replica, part)))
         same = len(left) == len(changes) and all(map(operator.is_, left, changes))
         return left, prepared if same else None
 
@@ -149,7 +150,7 @@ class TableWriter:
         waiting: list[Change] = []
         fetch = unchanged.reader(self._config, self.tx.db, self.replica.spec) if self._config else None
         readable = self._isolate(
-            changes, lambda part: waiting.extend(logs.resolve(self.tx.db, self.replica, floor, part, fetch))
+            changes, lambda part: waiting.extend(ordering.resolve(self.tx.db, self.replica, floor, part, fetch))
         )
         self.tx.hold(waiting, "blocked", _INCOMPLETE)
         dropped = set(map(id, waiting))
@@ -261,5 +262,5 @@ class TableWriter:
             )
         )
         if self._from_log:
-            self._halt_anew([change for change, entry in pairs if logs.began_anew(change, entry[0] or 0)])
+            self._halt_anew([change for change, entry in pairs if ordering.began_anew(change, entry[0] or 0)])
         return sum(change.event_id == entry[1] for change, entry in pairs)

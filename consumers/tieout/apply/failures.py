@@ -7,9 +7,9 @@ from pathlib import Path
 import psycopg
 
 from tieout.config import Config
-from tieout.errors import Halt, TieoutError
-from tieout.messages import Message, RawEvent, position
-from tieout.retry import summary
+from tieout.model.errors import Halt, TieoutError
+from tieout.model.messages import Message, RawEvent, position
+from tieout.model.retry import summary
 from tieout.store.held import Hold, record_of
 
 _FORGIVEN_PER_SUCCESS = 0.1  # so a flood is a stream in which more than one message in eleven keeps failing

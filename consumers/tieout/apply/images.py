@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from tieout.errors import BadMessage, Drift
-from tieout.messages import NO_IMAGE, Change, image_type, split_log_version
+from tieout.apply.projection import Columns, Rows
+from tieout.model.errors import BadMessage, Drift
+from tieout.model.messages import NO_IMAGE, Change, image_type, split_log_version
+from tieout.model.tables import Table
 from tieout.pg.arrays import Transposer, array
-from tieout.store.projection import Columns, Rows
 from tieout.store.registry import Replica
-from tieout.tables import Table
 
 Image = dict[str, str | None]
 UNFIT = (BadMessage, Drift, ValueError, msgspec.DecodeError, RecursionError)  # what `Prepared` raises for a bad change

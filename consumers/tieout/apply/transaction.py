@@ -9,7 +9,7 @@ from uuid import UUID
 from msgspec import Struct, field
 
 from tieout.apply.failures import Policy
-from tieout.messages import Message
+from tieout.model.messages import Message
 from tieout.pg.db import Database
 from tieout.store import state
 from tieout.store.held import HeldState, Hold

@@ -7,7 +7,7 @@ import typer
 
 from tieout.cli import check, common, console, dlq, local, manage, process, run, sync
 from tieout.cli.common import fail
-from tieout.errors import TieoutError
+from tieout.model.errors import TieoutError
 
 app = typer.Typer(
     help="Mirror a database through Debezium and Kafka, handle its events once, and prove that the copy is right.",
@@ -59,7 +59,7 @@ def main() -> None:
     except Exception as error:
         import psycopg
 
-        from tieout.retry import is_outage, summary
+        from tieout.model.retry import is_outage, summary
 
         if not isinstance(error, psycopg.Error):
             raise

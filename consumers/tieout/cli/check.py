@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, finish, load, print_json, print_table, say
-from tieout.errors import ConfigError, counted
+from tieout.model.errors import ConfigError, counted
 
 commands = typer.Typer()
 
@@ -17,8 +17,8 @@ def status(
     metrics: Annotated[bool, typer.Option("--metrics", help="Print Prometheus gauges, and exit with 0.")] = False,
 ) -> None:
     """Show lag, slot, connector, dead letters and verdicts."""
-    from tieout.admin import inspector
     from tieout.cli import reports
+    from tieout.ops.status import inspector
 
     now = inspector.gather(loaded := load(config))
     if metrics:
@@ -36,7 +36,7 @@ def status(
 @commands.command()
 def doctor(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Check everything that can be checked, and change nothing."""
-    from tieout.admin import doctor
+    from tieout.ops.status import doctor
     from tieout.runtime.handlers import load_app
 
     loaded = load(config)
@@ -69,8 +69,8 @@ def reconcile(
     json: Json = False,
 ) -> None:
     """Compare source and replica, and repair the replica."""
-    from tieout.admin import reconcile
     from tieout.cli import reports
+    from tieout.ops.recovery import reconciliation
     from tieout.pg.db import source_of, target_of
     from tieout.reconcile.table import Request
     from tieout.reconcile.undo import undo as undo_run
@@ -94,10 +94,10 @@ def reconcile(
 
         app = load_app(loaded)
     request = Request(repair, full, mass_change=allow_mass_change)
-    report = reconcile.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
+    report = reconciliation.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
     if loaded.captures and not tables:
         with source_of(loaded) as source, target_of(loaded) as target:
-            report.outbox = reconcile.audit_outbox(loaded, source, target, app)
+            report.outbox = reconciliation.audit_outbox(loaded, source, target, app)
     if json:
         print_json(report)
     else:
@@ -113,8 +113,8 @@ def explain(
     json: Json = False,
 ) -> None:
     """Show one row in the source, changelog, ledger and replica."""
-    from tieout.admin import explain
     from tieout.cli import reports
+    from tieout.ops.status import explain
 
     found = explain.explain(load(config), table, key)
     if json:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import msgspec
 import typer
 
-from tieout.errors import ConfigError, redact
+from tieout.model.errors import ConfigError, redact
 from tieout.telemetry import logs
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ _COLOURS = {
 
 
 def load(path: Path, *, service: bool = False) -> "Config":
-    from tieout import pair
     from tieout.config import file
+    from tieout.twoway import pair
 
     logs.configure(service=service)
     loaded = file.load(path)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tieout.admin.ages import ago
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, finish, load, print_json, print_table, say
-from tieout.errors import ConfigError, counted
+from tieout.model.ages import ago
+from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.admin.dlq import Released, Selection
     from tieout.config import Config
+    from tieout.ops.dlq.letters import Released, Selection
 
 commands = typer.Typer()
 dlq = typer.Typer(help="List, read, edit, replay and discard dead letters.", no_args_is_help=True)
@@ -33,7 +33,7 @@ _LARGEST_EDIT = 64_000_000
 def _select(
     ids: list[int] | None, stream: str | None, key: str | None, cause: str | None, everything: bool
 ) -> "Selection":
-    from tieout.admin.dlq import Selection
+    from tieout.ops.dlq.letters import Selection
 
     if cause == "" or stream == "":
         raise ConfigError("An empty filter would match everything. Use --all for that.")
@@ -53,9 +53,9 @@ def list_(
     json: Json = False,
 ) -> None:
     """List held messages, grouped by cause."""
-    from tieout import pair
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
+    from tieout.twoway import pair
 
     loaded, selection = load(config), _select(None, stream, key, cause, True)
     with target_of(loaded) as target:
@@ -95,7 +95,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show held messages whole, with cause and traceback. A filter shows its first 100."""
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
@@ -146,7 +146,8 @@ def edit(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Correct dead letters: many with --set, or one as a whole, by default in $EDITOR. The original is kept."""
-    from tieout.admin import dlq, dlq_edit
+    from tieout.ops.dlq import edits
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
@@ -154,14 +155,14 @@ def edit(
         raise ConfigError("Give only one of --set, --value and --file.")
     with target_of(loaded) as target:
         if members is not None:
-            rewrite = dlq_edit.set_members(members.encode(errors="replace"))
+            rewrite = edits.set_members(members.encode(errors="replace"))
         elif len(selection.ids) != 1:
             raise ConfigError("A whole new value fits one message. Give one id, or change members of many with --set.")
         else:
             if value is None:
                 value = _read(file) if file else _in_editor(dlq.letter(target, selection.ids[0]).value or "")
-            rewrite = dlq_edit.replace_with(value.strip().encode(errors="replace"))
-        edited = counted(dlq_edit.edit(loaded, target, selection, rewrite, dlq.actor(), dry_run=dry_run), "message")
+            rewrite = edits.replace_with(value.strip().encode(errors="replace"))
+        edited = counted(edits.edit(loaded, target, selection, rewrite, dlq.actor(), dry_run=dry_run), "message")
     say(f"Would edit {edited}." if dry_run else f"Edited {edited}. Next: tieout dlq replay")
 
 
@@ -209,7 +210,7 @@ def _report(done: str, result: "Released", json: bool) -> None:
 
 
 def _preview(config: "Config", selection: "Selection", verb: str, json: bool) -> None:
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
 
     with target_of(config) as target:
@@ -238,7 +239,7 @@ def replay(
     json: Json = False,
 ) -> None:
     """Apply dead letters again, and then what waited behind them."""
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.runtime.handlers import load_app
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
@@ -261,7 +262,7 @@ def discard(
     json: Json = False,
 ) -> None:
     """Give dead letters up, and apply what waited behind them."""
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.runtime.handlers import load_app
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
@@ -276,7 +277,7 @@ def trail(
     limit: Annotated[int, typer.Option(min=1, max=10**6)] = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show who edited, replayed or discarded what, newest first."""
-    from tieout.admin import dlq
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
 
     with target_of(load(config)) as target:

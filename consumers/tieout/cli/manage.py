@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, Yes, confirm, did, finish, load, print_json, say
-from tieout.errors import ConfigError, counted
+from tieout.model.errors import ConfigError, counted
 
 commands = typer.Typer()
 sql = typer.Typer(help="Print the source's SQL, for a DBA to review and apply.", no_args_is_help=True)
@@ -34,8 +34,8 @@ def init(
     name: Annotated[str | None, typer.Option(help="The pipeline's name. By default, the source database's.")] = None,
 ) -> None:
     """Read a source and write a commented tieout.toml."""
-    from tieout.admin.init import configuration
     from tieout.config.rules import check_name
+    from tieout.ops.setup.init import configuration
     from tieout.pg.db import Database
 
     if config.exists():
@@ -62,7 +62,7 @@ def setup(
     ] = False,
 ) -> None:
     """Install triggers, replica tables, topics and the connector."""
-    from tieout.admin.setup import set_up
+    from tieout.ops.setup.install import set_up
 
     loaded = load(config)
     report = (lambda step: say(f"  would {step}")) if dry_run else did
@@ -81,8 +81,8 @@ def teardown(
     ] = False,
 ) -> None:
     """Remove all that setup made, except the replica tables and the outbox."""
-    from tieout import pair
-    from tieout.admin import teardown
+    from tieout.ops.setup import teardown
+    from tieout.twoway import pair
 
     loaded = load(config)
     lost = teardown.refuse_harm(loaded, skip or (), outbox=outbox, accept_loss=accept_loss)
@@ -102,7 +102,7 @@ def repartition(
     """Add partitions without reordering any key."""
     import threading
 
-    from tieout.admin import topics
+    from tieout.ops.setup import topics
     from tieout.runtime.pipeline import Pipeline
 
     loaded = load(config)
@@ -113,7 +113,7 @@ def repartition(
 @commands.command()
 def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
     """Handle all events again, to rebuild what handlers wrote."""
-    from tieout.admin import topics
+    from tieout.ops.setup import topics
     from tieout.runtime.handlers import load_app
 
     loaded = load(config)
@@ -129,28 +129,28 @@ def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
 @sql.command("upgrade")
 def sql_install(config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print the script that brings the source up to date."""
-    from tieout.admin import sql
+    from tieout.ops.setup import dba
     from tieout.pg.db import source_of
 
     loaded = load(config)
     with source_of(loaded) as source:
-        print(sql.install(loaded, source), end="")
+        print(dba.install(loaded, source), end="")
 
 
 @sql.command("uninstall")
 def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG, outbox: Outbox = False) -> None:
     """Print the script that removes the pipeline from the source."""
-    from tieout.admin import sql
+    from tieout.ops.setup import dba
 
-    print(sql.uninstall(load(config), outbox=outbox), end="")
+    print(dba.uninstall(load(config), outbox=outbox), end="")
 
 
 @connector.command("print")
 def connector_print(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print its configuration, with secrets masked, for PUT /connectors/NAME/config."""
-    from tieout.admin.streams import streams_of
-    from tieout.admin.wanted import from_source
-    from tieout.kafka.connector import masked
+    from tieout.capture.connector.settings import masked
+    from tieout.capture.connector.streams import streams_of
+    from tieout.capture.describe import from_source
     from tieout.pg.db import source_of
 
     loaded = load(config)
@@ -164,7 +164,7 @@ def connector_print(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> No
 @connector.command("status")
 def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Show its task's state."""
-    from tieout.kafka.connector import connect_of
+    from tieout.capture.connector.settings import connect_of
 
     connect = connect_of(load(config), wal=wal)
     status = connect.status()
@@ -180,8 +180,8 @@ def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json
 @connector.command("restart")
 def connector_steer(context: typer.Context, wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Do that, and wait for it. A paused connector is STOPPED: it leaves the source, whose slot holds WAL for it."""
-    from tieout.admin import hazards, requirements
-    from tieout.kafka.connector import connect_of
+    from tieout.capture.connector.settings import connect_of
+    from tieout.guards import hazards, requirements
     from tieout.pg.db import source_of
 
     loaded = load(config)

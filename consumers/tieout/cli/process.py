@@ -5,12 +5,12 @@ from uuid import UUID
 
 import typer
 
-from tieout.admin.ages import ago
 from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, Limit, finish, load, print_json, print_table, say
-from tieout.errors import ConfigError, counted
+from tieout.model.ages import ago
+from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.admin.processes import Line
+    from tieout.ops.processes import Line
 
 commands = typer.Typer()
 process = typer.Typer(help="See where each process is, and resume or cancel it.", no_args_is_help=True)
@@ -42,7 +42,7 @@ def list_(
     json: Json = False,
 ) -> None:
     """List processes, with the step that each is in and why."""
-    from tieout.admin import processes
+    from tieout.ops import processes
     from tieout.pg.db import target_of
 
     with target_of(load(config)) as target:
@@ -61,7 +61,7 @@ def show(
     name: Annotated[str, typer.Argument(metavar="ID or KEY")], config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show one process: its steps, their results and its history."""
-    from tieout.admin import processes
+    from tieout.ops import processes
     from tieout.pg.db import target_of
 
     with target_of(load(config)) as target:
@@ -87,7 +87,8 @@ def order(
     config: ConfigFile = DEFAULT_CONFIG,
     json: Json = False,
 ) -> None:
-    from tieout.admin import dlq, processes
+    from tieout.ops import processes
+    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
 
     loaded = load(config)
@@ -106,7 +107,7 @@ def order(
 @command.command("list")
 def list_commands(limit: Limit = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """List the commands whose reply is overdue."""
-    from tieout.admin import processes
+    from tieout.ops import processes
     from tieout.pg.db import target_of
 
     with target_of(load(config)) as target:
@@ -129,7 +130,7 @@ def dismiss(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Stop waiting for a reply. The command is not taken back."""
-    from tieout.admin import processes
+    from tieout.ops import processes
     from tieout.pg.db import target_of
 
     if bool(ids) == everything:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from tieout.admin import disk
-from tieout.admin.ages import ago, span
-from tieout.admin.explain import Explanation, Image, Logged
-from tieout.admin.reconcile import Report
-from tieout.admin.status import Status
 from tieout.cli.common import print_table, say
-from tieout.errors import counted
-from tieout.messages import key_text, split_log_version
-from tieout.sources.holdings import Holdings
+from tieout.model.ages import ago, span
+from tieout.model.errors import counted
+from tieout.model.messages import key_text, split_log_version
+from tieout.ops.recovery.reconciliation import Report
+from tieout.ops.status import disk
+from tieout.ops.status.explain import Explanation, Image, Logged
+from tieout.ops.status.report import Status
+from tieout.store.disk_usage import Holdings
 from tieout.store.verdicts import Verdict
 
 _SHOWN = 10

@@ -18,10 +18,10 @@ from tieout.cli.common import (
     say,
     stop_on_signal,
 )
-from tieout.errors import ConfigError, counted
+from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.admin.rederive import Redone
+    from tieout.ops.recovery.rederive import Redone
 
 commands = typer.Typer()
 
@@ -60,11 +60,11 @@ def heal(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Recover from a lost slot, expired offsets or a restore."""
-    from tieout import pair
-    from tieout.admin import hazards, requirements
-    from tieout.admin.heal import heal
+    from tieout.guards import hazards, requirements
+    from tieout.ops.recovery.heal import heal
     from tieout.runtime.handlers import load_app
     from tieout.runtime.pipeline import Pipeline
+    from tieout.twoway import pair
 
     loaded = load(config)
     requirements.refuse(hazards.of_healing(loaded))
@@ -79,7 +79,8 @@ def heal(
 @commands.command()
 def rederive(table: str, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Rebuild a replica table from the ledger's raw images."""
-    from tieout.admin import rederive, replicas
+    from tieout.ops.recovery import rederive
+    from tieout.ops.setup import replicas
     from tieout.pg.db import target_of
 
     loaded = load(config)
@@ -104,7 +105,7 @@ def rerun(
     json: Json = False,
 ) -> None:
     """Run a corrected handler again on kept events."""
-    from tieout.admin import rederive
+    from tieout.ops.recovery import rederive
     from tieout.runtime.handlers import load_app
 
     loaded, last = load(config), _moment(until or "9999-01-01")

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tieout.admin.ages import ago
 from tieout.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
@@ -20,10 +19,11 @@ from tieout.cli.common import (
     print_table,
     say,
 )
-from tieout.errors import ConfigError, counted
+from tieout.model.ages import ago
+from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.admin.conflicts import Conflict, Resolution
+    from tieout.twoway.resolution import Conflict, Resolution
 
 commands = typer.Typer()
 conflicts = typer.Typer(help="See and resolve writes by a side that does not own the field.", no_args_is_help=True)
@@ -50,10 +50,10 @@ def list_(
     json: Json = False,
 ) -> None:
     """List open conflicts, latest first."""
-    from tieout.admin import conflicts
-    from tieout.messages import key_text
+    from tieout.model.messages import key_text
+    from tieout.twoway import resolution
 
-    found = conflicts.lines(load(config), table, resolved=resolved, limit=limit)
+    found = resolution.lines(load(config), table, resolved=resolved, limit=limit)
     if json:
         print_json(found)
     elif found:
@@ -84,10 +84,10 @@ def show(
     id: Annotated[int, typer.Argument(min=1, max=2**62)], config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show one conflict, with both values whole."""
-    from tieout.admin import conflicts
-    from tieout.messages import key_text
+    from tieout.model.messages import key_text
+    from tieout.twoway import resolution
 
-    one = conflicts.conflict(load(config), id)
+    one = resolution.conflict(load(config), id)
     if json:
         print_json(one)
         return
@@ -115,16 +115,17 @@ def resolve(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Restore the owner's value, or accept the other."""
-    from tieout.admin import conflicts, dlq
+    from tieout.ops.dlq import letters as dlq
+    from tieout.twoway import resolution
 
     loaded = load(config)
     if restore + accept + dismiss != 1:
         raise ConfigError("Which value should stand? Give one of --restore, --accept and --dismiss.")
     if bool(ids) == bool(table or everything):
         raise ConfigError("Which conflicts? Give ids, or else --table or --all.")
-    ids = ids or [one.id for one in conflicts.lines(loaded, table, limit=10**6)]
+    ids = ids or [one.id for one in resolution.lines(loaded, table, limit=10**6)]
     how: Resolution = "restore" if restore else "accept" if accept else "dismiss"
-    say(f"Resolved {counted(conflicts.resolve(loaded, ids, how, dlq.actor()), 'conflict')}.")
+    say(f"Resolved {counted(resolution.resolve(loaded, ids, how, dlq.actor()), 'conflict')}.")
 
 
 @commands.command()
@@ -140,8 +141,8 @@ def cutover(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Make the target the master of a group of tables."""
-    from tieout.admin import cutover
-    from tieout.tables import duration
+    from tieout.model.tables import duration
+    from tieout.ops.migration import cutover
 
     loaded = load(config)
     if undo:

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct, field
 
-from tieout.tables import Settings, Shape, Table, duration, zone
+from tieout.model.tables import Settings, Shape, Table, duration, zone
 
 Scalar = str | int | float | bool
 Positive = typing.Annotated[int, Meta(ge=1)]

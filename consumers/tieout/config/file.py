@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from tieout.config import Config, Source, rules
-from tieout.errors import ConfigError, nearest
-from tieout.tables import Settings
+from tieout.model.errors import ConfigError, nearest
+from tieout.model.tables import Settings
 
 _NO_KEYS = ("folder", "loaded_from", "other_source", "is_back")
 _LARGEST_FILE = 1_000_000

@@ -4,9 +4,9 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from tieout.config import Config, is_apart, is_http, is_secret
-from tieout.errors import ConfigError, hide
-from tieout.registry import shared_registry
-from tieout.tables import Settings
+from tieout.kafka.schema_registry import shared_registry
+from tieout.model.errors import ConfigError, hide
+from tieout.model.tables import Settings
 
 # Setting -> (the only values allowed, what any other would do).
 _KAFKA_GUARDS = {

@@ -4,13 +4,17 @@ from collections import Counter
 from typing import NamedTuple
 from uuid import UUID
 
-from tieout.admin import conflicts, dlq, dlq_edit, processes, reconcile
 from tieout.config import Config
-from tieout.errors import counted
+from tieout.model.errors import counted
+from tieout.ops import processes
+from tieout.ops.dlq import edits
+from tieout.ops.dlq import letters as dlq
+from tieout.ops.recovery import reconciliation
 from tieout.pg.db import source_of, target_of
 from tieout.reconcile.table import Request
 from tieout.reconcile.undo import undo as undo_run
 from tieout.runtime.handlers import load_app
+from tieout.twoway import resolution
 
 
 class Outcome(NamedTuple):
@@ -22,8 +26,8 @@ class Edit(NamedTuple):
     text: str
     whole: bool  # a new message, and not members to set
 
-    def rewrite(self) -> dlq_edit.Rewrite:
-        return (dlq_edit.replace_with if self.whole else dlq_edit.set_members)(self.text.encode())
+    def rewrite(self) -> edits.Rewrite:
+        return (edits.replace_with if self.whole else edits.set_members)(self.text.encode())
 
 
 def _released(done: str, result: dlq.Released) -> Outcome:
@@ -41,7 +45,7 @@ def discard(config: Config, selection: dlq.Selection, who: str, reason: str) -> 
 
 def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_replay: bool) -> Outcome:
     with target_of(config) as target:
-        count = dlq_edit.edit(config, target, selection, change.rewrite(), who, dry_run=False)
+        count = edits.edit(config, target, selection, change.rewrite(), who, dry_run=False)
     edited = f"Edited {counted(count, 'message')}."
     if not and_replay:
         return Outcome(True, edited)
@@ -51,10 +55,10 @@ def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_r
 
 def compare(config: Config, tables: list[str], request: Request) -> Outcome:
     app = load_app(config) if request.repair and not tables else None
-    report = reconcile.both_ways(config, tables, request, lambda _: None)
+    report = reconciliation.both_ways(config, tables, request, lambda _: None)
     if config.captures and not tables:
         with source_of(config) as source, target_of(config) as target:
-            report.outbox = reconcile.audit_outbox(config, source, target, app)
+            report.outbox = reconciliation.audit_outbox(config, source, target, app)
     verdicts = Counter(table.verdict for table in report.tables)
     found = ", ".join(f"{counted(count, 'table')} {verdict}" for verdict, count in verdicts.items())
     text = f"Run {report.run}: {found or 'no table to compare'}."
@@ -70,8 +74,8 @@ def undo(config: Config, run: int) -> Outcome:
     return Outcome(True, f"{counted(restored, 'row')} put back{rest}.")
 
 
-def resolve(config: Config, ids: list[int], how: conflicts.Resolution, who: str) -> Outcome:
-    return Outcome(True, f"Resolved {counted(conflicts.resolve(config, ids, how, who), 'conflict')}.")
+def resolve(config: Config, ids: list[int], how: resolution.Resolution, who: str) -> Outcome:
+    return Outcome(True, f"Resolved {counted(resolution.resolve(config, ids, how, who), 'conflict')}.")
 
 
 def order(config: Config, ids: list[str], retry: bool, who: str) -> Outcome:

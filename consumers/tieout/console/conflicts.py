@@ -6,12 +6,12 @@ from typing import cast, get_args
 from flask import abort, g, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.admin import conflicts as service
 from tieout.config import Config
 from tieout.console import actions
 from tieout.console.home import act, as_id, chosen
 from tieout.console.view import View
-from tieout.errors import counted
+from tieout.model.errors import counted
+from tieout.twoway import resolution as service
 
 _LISTED = 100
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from flask import abort, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.admin import overview as summary
-from tieout.admin import search as finder
 from tieout.console.actions import Outcome
 from tieout.console.tasks import Task
 from tieout.console.view import target, view
+from tieout.ops.status import overview as summary
+from tieout.ops.status import search as finder
 
 _PATIENCE_SECONDS = 2
 _LONGEST_SEARCH = 2000

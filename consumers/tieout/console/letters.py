@@ -7,12 +7,13 @@ import msgspec
 from flask import g, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.admin import dlq, dlq_edit
-from tieout.admin import search as finder
 from tieout.console import actions, text
 from tieout.console.home import act, as_id, chosen, number
 from tieout.console.view import target, view
-from tieout.errors import ConfigError, counted, redact
+from tieout.model.errors import ConfigError, counted, redact
+from tieout.ops.dlq import edits
+from tieout.ops.dlq import letters as dlq
+from tieout.ops.status import search as finder
 from tieout.store import registry
 
 _PAGE = 50
@@ -135,7 +136,7 @@ def edit() -> ResponseReturnValue:
     try:
         if change.whole and one is None:
             raise ConfigError("A whole new value fits one message. Set members of many instead.")
-        sample = dlq_edit.sample(config, target(), selection, change.rewrite(), _SAMPLE)
+        sample = edits.sample(config, target(), selection, change.rewrite(), _SAMPLE)
     except ConfigError as error:
         return _review("Edit", selection, change=change, error=str(error)), 400
     step = request.form.get("step")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tieout.errors import ConfigError, hide
+from tieout.model.errors import ConfigError, hide
 
 _SHORTEST_TOKEN = 16  # too many to try, so logins need no rate limit
 _EVERY_ADDRESS = ("0.0.0.0", "::")

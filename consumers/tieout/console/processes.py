@@ -6,10 +6,10 @@ from uuid import UUID
 from flask import abort, g, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.admin import processes as service
 from tieout.console import actions
 from tieout.console.home import act, chosen, number
 from tieout.console.view import target, view
+from tieout.ops import processes as service
 from tieout.store.processes import ENDED
 
 _PAGE = 50

@@ -6,11 +6,11 @@ import msgspec
 from flask import abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.admin import explain, history
 from tieout.console import actions
 from tieout.console.home import act, number
 from tieout.console.view import target, view
-from tieout.errors import ConfigError, Outage
+from tieout.model.errors import ConfigError, Outage
+from tieout.ops.status import explain, heatmap
 from tieout.reconcile.table import Request
 from tieout.store import registry, state, verdicts
 
@@ -25,7 +25,7 @@ def reconciliation() -> ResponseReturnValue:
         return render_template("reconciliation.html", tables=[], unfit={})
     unfit = state.read(db).unfit
     return render_template(
-        "reconciliation.html", tables=history.tables(db, _SPARKLINE_RUNS), unfit=unfit, slots=_SPARKLINE_RUNS
+        "reconciliation.html", tables=heatmap.tables(db, _SPARKLINE_RUNS), unfit=unfit, slots=_SPARKLINE_RUNS
     )
 
 
@@ -44,17 +44,17 @@ def table() -> ResponseReturnValue:
     try:
         if label:
             view().require("source")
-        differences = history.in_bucket(view().config, db, verdict, label) if label else verdict.differences
+        differences = heatmap.in_bucket(view().config, db, verdict, label) if label else verdict.differences
     except Outage as error:
         differences, away = verdict.differences, str(error)
     return page(
-        grid=history.grid(verdict),
-        gap=history.gap,
+        grid=heatmap.grid(verdict),
+        gap=heatmap.gap,
         label=label,
         buckets=buckets[:_LISTED_BUCKETS],
         differences=differences,
         away=away,
-        can_undo=history.can_undo(db, verdict.run),
+        can_undo=heatmap.can_undo(db, verdict.run),
     )
 
 

@@ -14,14 +14,14 @@ from flask_wtf.csrf import CSRFError
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
-from tieout import pair
 from tieout.config import Config
 from tieout.console import conflicts, guard, home, letters, processes, reconciliation, text
 from tieout.console.options import Options
 from tieout.console.tasks import Tasks
 from tieout.console.view import View, Watcher
-from tieout.errors import ConfigError, TieoutError
-from tieout.retry import is_outage, summary
+from tieout.model.errors import ConfigError, TieoutError
+from tieout.model.retry import is_outage, summary
+from tieout.twoway import pair
 
 _THREADS = 8
 

@@ -16,8 +16,8 @@ import psycopg
 from tieout.config import Config
 from tieout.config import file as configuration
 from tieout.console.actions import Outcome
-from tieout.errors import ConfigError, TieoutError
-from tieout.retry import summary
+from tieout.model.errors import ConfigError, TieoutError
+from tieout.model.retry import summary
 from tieout.telemetry import logs
 
 log = logging.getLogger(__name__)

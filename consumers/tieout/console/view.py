@@ -10,14 +10,14 @@ import psycopg
 from flask import g
 from msgspec import Struct
 
-from tieout import pair
-from tieout.admin import overview
-from tieout.admin.inspector import Inspector
-from tieout.admin.status import Status
 from tieout.config import Config
 from tieout.console.tasks import Tasks
-from tieout.errors import Outage, TieoutError
+from tieout.model.errors import Outage, TieoutError
+from tieout.ops.status import overview
+from tieout.ops.status.inspector import Inspector
+from tieout.ops.status.report import Status
 from tieout.pg.db import Database, target_of
+from tieout.twoway import pair
 
 log = logging.getLogger(__name__)
 

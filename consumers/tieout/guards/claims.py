@@ -4,14 +4,14 @@ from datetime import datetime
 
 import msgspec
 
+from tieout.apply.projection import keys_wanted
 from tieout.config import Config
-from tieout.errors import ConfigError
 from tieout.guards import identity
+from tieout.model.errors import ConfigError
+from tieout.model.tables import Shape, Table
 from tieout.pg import catalog, reactions
 from tieout.pg.db import Database, quote
 from tieout.store import registry, state
-from tieout.store.projection import keys_wanted
-from tieout.tables import Shape, Table
 
 # Only a plain table is read, since a view could run someone else's code as us.
 _LISTS = """

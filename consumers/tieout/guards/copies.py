@@ -3,10 +3,10 @@
 import psycopg
 
 from tieout.config import Config
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 from tieout.pg import catalog
 from tieout.pg.db import Database, quote
-from tieout.sources import capture, ddl
+from tieout.store import ddl, installation
 
 _INSTALLED = """
 select nspname::text from pg_namespace n join pg_class on (relnamespace, relname, relkind) = (n.oid, 'pipeline', 'r')
@@ -22,11 +22,11 @@ def find(config: Config, source: Database, target: Database) -> list[str]:
 
 def _is_copy(config: Config, source: Database, target: Database, schema: str) -> bool:
     original, slot = source.beside(schema), _pipeline(schema).slot
-    if capture.slot_status(target, slot):
+    if installation.slot_status(target, slot):
         return False
     if (ids := _ids(target.beside(schema))) == []:  # a dump of the schema alone leaves out the row with its id
         return True
-    lives_in_source = schema == config.capture_schema or capture.slot_status(source, slot)
+    lives_in_source = schema == config.capture_schema or installation.slot_status(source, slot)
     if not (lives_in_source and original.exists()) or catalog.is_one_database(source, target):
         return False
     return ids is None or ids == _ids(original)

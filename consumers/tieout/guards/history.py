@@ -8,12 +8,12 @@ import itertools
 from datetime import datetime
 
 from tieout.config import Config
-from tieout.decode.records import decode
 from tieout.kafka import sample
-from tieout.messages import Change, RawEvent
+from tieout.kafka.records import decode
+from tieout.model.messages import Change, RawEvent
+from tieout.model.retry import wait_until
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database
-from tieout.retry import wait_until
 from tieout.store import markers
 from tieout.store.markers import Marker
 

@@ -6,7 +6,7 @@ import re
 import psycopg
 
 from tieout.config import Config
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 from tieout.pg.db import Database
 from tieout.store import state
 

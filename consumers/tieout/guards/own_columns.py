@@ -1,9 +1,9 @@
 """A column that only the replica has is its owner's, even once the source gets one of the same name."""
 
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
+from tieout.model.tables import Table
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote
-from tieout.tables import Table
 
 
 def require_untouched(target: Database, old: Table, new: Table) -> None:

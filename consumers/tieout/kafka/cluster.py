@@ -11,11 +11,11 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from tieout.config import Config
-from tieout.errors import ConfigError, Outage
 from tieout.kafka import settings
-from tieout.messages import Partition
-from tieout.retry import wait_until
-from tieout.tables import duration
+from tieout.model.errors import ConfigError, Outage
+from tieout.model.messages import Partition
+from tieout.model.retry import wait_until
+from tieout.model.tables import duration
 
 _TIMEOUT = 5
 _REFUSALS = (

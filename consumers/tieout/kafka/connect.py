@@ -7,8 +7,8 @@ import httpx
 import msgspec
 import tenacity
 
-from tieout.errors import ConfigError, Outage, TieoutError, redact
-from tieout.retry import wait_until
+from tieout.model.errors import ConfigError, Outage, TieoutError, redact
+from tieout.model.retry import wait_until
 
 _BUSY_SECONDS = 90
 

@@ -7,7 +7,7 @@ no error. But compaction and transactions leave honest gaps too.
 
 from collections.abc import Mapping, Sequence
 
-from tieout.messages import Partition, Record
+from tieout.model.messages import Partition, Record
 
 _MOST_GAPS = 100_000
 

@@ -6,9 +6,9 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from tieout.config import Config
-from tieout.errors import Outage
 from tieout.kafka import settings
-from tieout.messages import Record
+from tieout.model.errors import Outage
+from tieout.model.messages import Record
 
 LARGEST_RECORD = 16_000_000
 _DEFAULTS = {"linger.ms": 2, "message.timeout.ms": 30000, "queue.buffering.max.kbytes": 16 << 10}

@@ -14,10 +14,10 @@ from uuid import UUID
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from tieout.config import Config
-from tieout.errors import Outage, TieoutError
 from tieout.kafka import settings
 from tieout.kafka.continuity import Continuity
-from tieout.messages import Partition, Record
+from tieout.model.errors import Outage, TieoutError
+from tieout.model.messages import Partition, Record
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from tieout.config import Config
-from tieout.errors import Outage
 from tieout.kafka import settings
 from tieout.kafka.cluster import Cluster
-from tieout.messages import Partition, Record
+from tieout.model.errors import Outage
+from tieout.model.messages import Partition, Record
 
 _PER_PARTITION = 200
 _AT_ONCE = 500

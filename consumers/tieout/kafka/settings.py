@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from confluent_kafka import KafkaException
 
 from tieout.config import Config
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ import zlib
 import msgspec
 import psycopg
 
-from tieout.errors import ConfigError, nearest
+from tieout.model.errors import ConfigError, nearest
+from tieout.model.tables import Column, Shape
 from tieout.pg import reactions
 from tieout.pg.db import Database, quote
-from tieout.tables import Column, Shape
 
 _COLUMNS = """
 with recursive resolved (number, type, size) as (

@@ -1,9 +1,9 @@
 """Creates a missing replica table, with the types and collations that it needs."""
 
+from tieout.model.tables import Column, Settings, Shape
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database, literal, quote, quote_all
-from tieout.tables import Column, Settings, Shape
 
 # Every type that the given columns are built from, innermost first, with the statement that makes it.
 _TYPES = """

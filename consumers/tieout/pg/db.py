@@ -18,8 +18,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row, tuple_row
 
 from tieout.config import Config
-from tieout.errors import ConfigError, Outage, hide
-from tieout.retry import summary
+from tieout.model.errors import ConfigError, Outage, hide
+from tieout.model.retry import summary
 
 T = TypeVar("T")
 

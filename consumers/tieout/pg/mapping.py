@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from tieout.errors import ConfigError, Drift, nearest
+from tieout.model.errors import ConfigError, Drift, nearest
+from tieout.model.tables import Column, Settings, Shape, Table
 from tieout.pg.catalog import Relation
 from tieout.pg.db import quote
-from tieout.tables import Column, Settings, Shape, Table
 
 
 def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape, tuple[str, ...]]:

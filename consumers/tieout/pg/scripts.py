@@ -3,7 +3,7 @@
 import re
 from importlib import resources
 
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 from tieout.pg.db import literal, quote
 
 

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tieout.errors import TieoutError
+from tieout.model.errors import TieoutError
+from tieout.model.tables import INTEGERS, Buckets
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database, quote
 from tieout.reconcile.sides import Seen, Side
 from tieout.store.verdicts import Bucket
-from tieout.tables import INTEGERS, Buckets
 
 log = logging.getLogger(__name__)
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tieout import fence, pair
 from tieout.config import Config
-from tieout.messages import log_version, table_stream
+from tieout.model.messages import log_version, table_stream
+from tieout.model.retry import wait_until
+from tieout.model.tables import duration
 from tieout.pg.db import source_of, target_of
+from tieout.pipeline import fence
 from tieout.reconcile.compare import Candidate, Comparison, Stopped
 from tieout.reconcile.sides import Seen, Side
 from tieout.reconcile.stage import Stage
-from tieout.retry import wait_until
-from tieout.sources import logs
-from tieout.store import held, polls, queue, registry, state
+from tieout.store import changelog, held, polls, queue, registry, state
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Kind
-from tieout.tables import duration
+from tieout.twoway import pair
 
 _ROUNDS = 3
 _PUSH_SECONDS = 120
@@ -106,7 +106,7 @@ class Confirmer:
             keys = [one.candidate.key for one in found]
             has_changelog = self.replica.spec.settings.kind == "trigger"
             logged, truncated = (
-                logs.newest_versions(source, name, audited, keys) if has_changelog else ([-1] * len(keys), -1)
+                changelog.newest_versions(source, name, audited, keys) if has_changelog else ([-1] * len(keys), -1)
             )
         # With nothing on its way to a key, there is nothing to wait for, and no consumer need be running.
         on_its_way = [

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from tieout.model.tables import is_mass_change
 from tieout.reconcile.compare import Comparison
 from tieout.reconcile.confirm import Diverged
-from tieout.tables import is_mass_change
 
 _FEW = 50
 _MOST_WAITING = 50_000

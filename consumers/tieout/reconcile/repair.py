@@ -5,19 +5,19 @@ from contextlib import closing
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
+from tieout.apply.projection import ROW_DIGEST, image_of
 from tieout.apply.transaction import Transaction
-from tieout.messages import Change, key_text
+from tieout.capture.sql import rows as postgres
+from tieout.model.messages import Change, key_text
+from tieout.model.tables import Table
 from tieout.pg.arrays import array
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote
 from tieout.reconcile.confirm import Diverged, differ
 from tieout.reconcile.sides import Side, key_casts
-from tieout.sources import postgres
 from tieout.store import polls
 from tieout.store.ledger import REPAIRED
-from tieout.store.projection import ROW_DIGEST, image_of
 from tieout.store.registry import Replica
-from tieout.tables import Table
 
 
 class Repairer:

@@ -7,12 +7,12 @@ import msgspec
 from cronsim import CronSim
 
 from tieout.config import Reconcile
+from tieout.model.tables import Table, duration
 from tieout.pg.db import Database
 from tieout.reconcile.table import Request
 from tieout.store import registry, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-from tieout.tables import Table, duration
 
 
 def next_after(settings: Reconcile, moment: datetime) -> datetime | None:

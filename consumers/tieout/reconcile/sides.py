@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tieout.apply.conversions import narrows
+from tieout.apply.projection import live
+from tieout.model.tables import NUMBERS, Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
-from tieout.store.conversions import narrows
-from tieout.store.projection import live
-from tieout.tables import NUMBERS, Table
 
 _PAGE_ROWS = 250_000
 # PostgreSQL's own hash sees every bit of these types. That of others does not: it ignores a numeric's sign, and folds

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from tieout.errors import TieoutError
+from tieout.capture import opening, row_text
+from tieout.model.errors import TieoutError
+from tieout.model.source import Key, Row, Source
+from tieout.model.tables import Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
-from tieout.source import Key, Row, Source
-from tieout.sources import literals, opening
 from tieout.store.polls import Poll
-from tieout.tables import Table
 
 _CHUNK = 10_000
 
@@ -61,5 +61,5 @@ class Stage:
         ]
         typed = unnest(list(self._types.values()), names)
         insert = f"insert into {self._name} select {', '.join(fitted)} from (select {typed}) as given"
-        for chunk in literals.chunked(rows, _CHUNK):
-            self.db.run(insert, *arrays(literals.tuples(chunk, list(self._types)), len(columns)))
+        for chunk in row_text.chunked(rows, _CHUNK):
+            self.db.run(insert, *arrays(row_text.tuples(chunk, list(self._types)), len(columns)))

@@ -13,15 +13,20 @@ import msgspec
 import psycopg
 from msgspec import Struct
 
-from tieout import fence
+from tieout.apply import replaced
 from tieout.apply.applier import Applier
+from tieout.capture import declared, opening
 from tieout.config import Config
-from tieout.errors import TieoutError, counted
-from tieout.guards import declared, identity
-from tieout.messages import table_stream
+from tieout.guards import identity
+from tieout.model.errors import TieoutError, counted
+from tieout.model.messages import table_stream
+from tieout.model.retry import summary
+from tieout.model.source import Key
+from tieout.model.tables import INTEGERS, NUMBERS, Table, duration
 from tieout.pg import catalog
 from tieout.pg.db import reader_of, target_of
 from tieout.pg.mapping import lookback_column
+from tieout.pipeline import fence
 from tieout.reconcile import sides as side_sql
 from tieout.reconcile.compare import Comparison, Pace, Stopped
 from tieout.reconcile.confirm import Confirmer, Diverged
@@ -29,13 +34,9 @@ from tieout.reconcile.limit import Limit
 from tieout.reconcile.repair import Repairer
 from tieout.reconcile.sides import Side
 from tieout.reconcile.stage import Stage
-from tieout.retry import summary
-from tieout.source import Key
-from tieout.sources import opening
-from tieout.store import polls, registry, replaced, state, verdicts
+from tieout.store import polls, registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Difference, Verdict
-from tieout.tables import INTEGERS, NUMBERS, Table, duration
 
 _MOST_REPORTED = 10_000
 _SHOWN_CHARACTERS = 100

@@ -6,19 +6,20 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
+from tieout.apply import replaced
 from tieout.apply.applier import Applier
 from tieout.apply.changes import TableWriter
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
-from tieout.errors import ConfigError, Referenced, TieoutError, counted
-from tieout.messages import NO_IMAGE, Change
+from tieout.model.errors import ConfigError, Referenced, TieoutError, counted
+from tieout.model.messages import NO_IMAGE, Change
+from tieout.model.tables import Owners, Settings, Table
 from tieout.pg.arrays import array
 from tieout.reconcile.repair import digest_of, entry_of
-from tieout.store import registry, replaced, state, verdicts
+from tieout.store import registry, state, verdicts
 from tieout.store.ledger import REPAIRED, Guard
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-from tieout.tables import Owners, Settings, Table
 
 _PAGE = 500
 

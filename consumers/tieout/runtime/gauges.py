@@ -10,12 +10,12 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tieout import pair
-from tieout.admin import disk
-from tieout.admin.status import Status, TableStatus
 from tieout.config import Config
+from tieout.ops.status import disk
+from tieout.ops.status.report import Status, TableStatus
 from tieout.reconcile import schedule
-from tieout.sources.holdings import Holdings
+from tieout.store.disk_usage import Holdings
+from tieout.twoway import pair
 
 Sample = tuple[dict[str, object], float | None]
 _VERDICTS = ("agreed", "repaired", "diverged", "unverified")

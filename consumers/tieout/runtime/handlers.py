@@ -2,12 +2,11 @@
 
 import copy
 
-from tieout.app import App
 from tieout.config import Config
-from tieout.errors import ConfigError, nearest
-from tieout.loading import load_object
-from tieout.process import wiring
-from tieout.sync import sinks
+from tieout.config.user_code import load_object
+from tieout.handlers import sinks, wiring
+from tieout.handlers.app import App
+from tieout.model.errors import ConfigError, nearest
 
 
 def load_app(config: Config) -> App:

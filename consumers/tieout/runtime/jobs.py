@@ -9,27 +9,30 @@ from collections.abc import Callable
 
 import psycopg
 
-from tieout import fence
-from tieout.admin import notify, reconcile
-from tieout.admin.inspector import Inspector
-from tieout.admin.status import Status
-from tieout.app import App, Sink
 from tieout.apply.applier import Applier
+from tieout.capture import load, watch
+from tieout.capture.poll import poller
+from tieout.capture.trigger import audit, published, relay
 from tieout.config import Config
-from tieout.errors import ConfigError, Drift, Halt, TieoutError
 from tieout.guards import copies, history, identity
-from tieout.jobs import audit, inputs, load, poll, prune, published, relay, watch
+from tieout.handlers import mediator
+from tieout.handlers.app import App, Sink
+from tieout.handlers.sinks import Dispatcher
 from tieout.kafka.cluster import Cluster
-from tieout.messages import table_stream
+from tieout.model.errors import ConfigError, Drift, Halt, TieoutError
+from tieout.model.messages import table_stream
+from tieout.model.retry import summary, wait_until
+from tieout.ops.recovery import reconciliation
+from tieout.ops.status import notify
+from tieout.ops.status.inspector import Inspector
+from tieout.ops.status.report import Status
 from tieout.pg.db import Database, reader_of, source_of, target_of
-from tieout.process import mediator
+from tieout.pipeline import fence, inputs
 from tieout.reconcile import schedule
-from tieout.retry import summary, wait_until
-from tieout.sources import logs
-from tieout.store import registry, state, verdicts
+from tieout.runtime import prune
+from tieout.store import changelog, registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-from tieout.sync.sinks import Dispatcher
 from tieout.telemetry.traces import Tracer
 
 log = logging.getLogger(__name__)
@@ -83,8 +86,8 @@ class Jobs:
         if config.relays:
             relaying = relay.Relay(config, stop)
             self._spawn("relay", 0.002, lambda source, _: relaying.run(source), everywhere=True)
-        for share in range(poll.WORKERS if config.polled_topics else 0):
-            self._spawn("poll", 0.05, poll.Poller(config, share, stop).run, everywhere=True, only_reads=True)
+        for share in range(poller.WORKERS if config.polled_topics else 0):
+            self._spawn("poll", 0.05, poller.Poller(config, share, stop).run, everywhere=True, only_reads=True)
         for sink in self.app.sinks.values():
             self._spawn(f"sink {sink.name}", 0.5, functools.partial(self._dispatch, sink))
         if config.captures and config.target and not config.is_back:  # also for processes that are no longer declared
@@ -179,7 +182,7 @@ class Jobs:
     def account(self, source: Database, target: Database) -> None:
         config = self.config
         if config.captures:
-            seen, number = logs.snapshot(source), fence.request(source)
+            seen, number = changelog.snapshot(source), fence.request(source)
             if config.target:
                 with contextlib.suppress(fence.NotPassed):  # status has more to say about that
                     fence.wait(config, target, number, self.stop, expect_consumer=True)
@@ -199,7 +202,7 @@ class Jobs:
         wait_until(lambda: self.stop.is_set() or source.value(passed, self.config.slot, here), _CONFIRM_SECONDS, 1)
         return bool(source.value(passed, self.config.slot, here))
 
-    def audit(self, source: Database, target: Database, seen: logs.Snapshot) -> None:
+    def audit(self, source: Database, target: Database, seen: changelog.Snapshot) -> None:
         """A lost change is delivered at once: versions keep it in order. What has a handler waits for a person."""
         config = self.config
         whole = bool(state.read(target).missing)
@@ -228,7 +231,7 @@ class Jobs:
             elif names:
                 self._reconcile(names)
             if config.captures:
-                reconcile.audit_outbox(config, source, target, None, self.stop)
+                reconciliation.audit_outbox(config, source, target, None, self.stop)
             target.run("update @.pipeline set scheduled_at = $1", now)
         else:
             self.settle_doubts(target, _RETRY_UNVERIFIED_SECONDS, scheduled=True)
@@ -260,7 +263,7 @@ class Jobs:
             level = logging.INFO if verdict.verdict == "agreed" else logging.WARNING
             log.log(level, "Run %s, %s: %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
 
-        reconcile.reconcile(
+        reconciliation.reconcile(
             self.config, names, functools.partial(schedule.request_for, self.config.reconcile), self.stop, report
         )
 

@@ -8,28 +8,32 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tieout import fence, pair
-from tieout.admin import hazards, inspector, notify, reconcile, replicas, requirements
-from tieout.admin.status import Problem
+from tieout.apply import replaced
+from tieout.capture import load
 from tieout.config import Config
-from tieout.errors import ConfigError, Halt, counted, nearest
-from tieout.guards import handled, identity
-from tieout.jobs import inputs, load
-from tieout.jobs.consume import Consumer
+from tieout.guards import hazards, identity, requirements
+from tieout.handlers import handled
 from tieout.kafka.cluster import Cluster
-from tieout.messages import aggregate_stream, table_stream
+from tieout.model.errors import ConfigError, Halt, counted, nearest
+from tieout.model.messages import aggregate_stream, table_stream
+from tieout.model.retry import is_outage, wait_until, waiting_out_outages
+from tieout.model.tables import duration
+from tieout.ops.recovery import reconciliation
+from tieout.ops.setup import replicas
+from tieout.ops.status import inspector, notify
+from tieout.ops.status.report import Problem
 from tieout.pg import dumps
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, target_of
-from tieout.retry import is_outage, wait_until, waiting_out_outages
+from tieout.pipeline import fence, inputs
 from tieout.runtime import server
+from tieout.runtime.consumer import Consumer
 from tieout.runtime.handlers import load_app
 from tieout.runtime.jobs import Jobs
-from tieout.sources import logs
-from tieout.store import queue, registry, replaced, state
-from tieout.tables import duration
+from tieout.store import changelog, queue, registry, state
 from tieout.telemetry import metrics, traces
 from tieout.telemetry.traces import Tracer
+from tieout.twoway import pair
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +171,7 @@ class Pipeline:
     def _prepare(self, source: Database, target: Database) -> None:
         config = self.config
         if config.kafka is None:
-            reconcile.register(config, source, target)
+            reconciliation.register(config, source, target)
             return
         if not target.exists():
             identity.require(config, source, target)
@@ -212,7 +216,7 @@ class Pipeline:
             while load.pending(target) and not self.stop.is_set():
                 with target.locked("load"):
                     self.jobs.load(source, target)
-            seen, number = logs.snapshot(source), fence.request(source)
+            seen, number = changelog.snapshot(source), fence.request(source)
         if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
             self.stop.wait(duration(config.reconcile.settle).total_seconds())
         for replica in registry.read(target).values():

@@ -12,8 +12,8 @@ from socketserver import ThreadingTCPServer
 from prometheus_client import REGISTRY, MetricsHandler
 
 from tieout.config import Config
-from tieout.errors import ConfigError
-from tieout.jobs.consume import Consumer
+from tieout.model.errors import ConfigError
+from tieout.runtime.consumer import Consumer
 from tieout.runtime.gauges import StatusCollector
 from tieout.runtime.jobs import Jobs
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 from tieout.stack import system
 from tieout.stack.service import Service, port_is_open
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from tieout.errors import TieoutError
+from tieout.model.errors import TieoutError
 from tieout.stack import system
 
 KAFKA_VERSION = "4.3.2"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from tieout.errors import ConfigError, TieoutError
+from tieout.model.errors import ConfigError, TieoutError
 from tieout.stack import jaeger
 from tieout.stack.kafka import Broker, Worker
 from tieout.stack.postgres import Postgres

@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from tieout.errors import TieoutError
-from tieout.retry import wait_until
+from tieout.model.errors import TieoutError
+from tieout.model.retry import wait_until
 
 _START_SECONDS = 120
 _STOP_SECONDS = 20

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tieout.errors import ConfigError
+from tieout.model.errors import ConfigError
 
 _OLDEST_JAVA = 17
 _OLDEST_POSTGRES = 15

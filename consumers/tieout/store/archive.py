@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from tieout.messages import Change, RawEvent, StoredRecord
+from tieout.model.messages import Change, RawEvent, StoredRecord
 from tieout.pg.db import Database
 from tieout.store.held import RAW_COLUMNS, raw_columns, stored_record
 

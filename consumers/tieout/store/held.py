@@ -8,8 +8,8 @@ from uuid import UUID
 
 import msgspec
 
-from tieout.errors import redact
-from tieout.messages import Change, Message, RawEvent, Record, StoredRecord, key_text
+from tieout.model.errors import redact
+from tieout.model.messages import Change, Message, RawEvent, Record, StoredRecord, key_text
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.store import inbox

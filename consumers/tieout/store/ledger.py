@@ -7,10 +7,10 @@ from uuid import UUID
 
 import msgspec
 
-from tieout.messages import NO_IMAGE, Change, log_version
+from tieout.model.messages import NO_IMAGE, Change, log_version
 from tieout.pg.arrays import array, arrays, unnest
 from tieout.pg.db import Database
-from tieout.store import sidelines
+from tieout.store import log_order
 
 Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
 REPAIRED = UUID(int=0)  # the event_id of a repair: it has read the row itself, so no change of its version outranks it
@@ -78,11 +78,11 @@ class Ledger:
             f"alter table {self.name} alter version type {self.version_type} using {version}, "
             "alter event_id type uuid using null"
         )
-        sidelines.forget(db, self._table_id)
+        log_order.forget(db, self._table_id)
 
     def drop(self, db: Database) -> None:
         db.run(f"drop table if exists {self.name}")
-        sidelines.forget(db, self._table_id)
+        log_order.forget(db, self._table_id)
 
     def highest(self, db: Database) -> int:
         return int(db.value(f"select coalesce(max(version), 0) from {self.name}"))

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from tieout.messages import Change
+from tieout.model.messages import Change
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database
 

@@ -7,8 +7,8 @@ from datetime import datetime
 import msgspec
 import psycopg
 
-from tieout.errors import Outage
-from tieout.messages import Partition
+from tieout.model.errors import Outage
+from tieout.model.messages import Partition
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database
 from tieout.store import markers

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from tieout.errors import redact
+from tieout.model.errors import redact
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
 from tieout.store.state import storable

@@ -6,15 +6,15 @@ from datetime import datetime
 
 import msgspec
 
+from tieout.apply.projection import Projection
 from tieout.config import Config
-from tieout.errors import ConfigError, nearest
+from tieout.model.errors import ConfigError, nearest
+from tieout.model.tables import INTEGERS, Column, Shape, Table
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
 from tieout.store import polls
 from tieout.store.ledger import Ledger
-from tieout.store.projection import Projection
-from tieout.tables import INTEGERS, Column, Shape, Table
 
 
 class Replica(msgspec.Struct, dict=True):

@@ -5,7 +5,7 @@ from uuid import UUID
 
 import msgspec
 
-from tieout.errors import ConfigError, Gap, Halt, StandingHalt, redact
+from tieout.model.errors import ConfigError, Gap, Halt, StandingHalt, redact
 from tieout.pg import scripts
 from tieout.pg.db import Database
 

@@ -5,7 +5,7 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-from tieout.errors import redact
+from tieout.model.errors import redact
 
 
 def _trace_id(record: logging.LogRecord) -> str | None:

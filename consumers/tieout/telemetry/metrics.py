@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from prometheus_client import Counter, Histogram, disable_created_metrics
 
-from tieout.messages import Message
+from tieout.model.messages import Message
 
 _SAMPLES_PER_BATCH = 20
 _OUTCOMES = ("applied", "duplicate", "stale", "parked")

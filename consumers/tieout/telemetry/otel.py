@@ -19,8 +19,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tieout.errors import ConfigError, hide
-from tieout.messages import Change, Message, RawEvent
+from tieout.model.errors import ConfigError, hide
+from tieout.model.messages import Change, Message, RawEvent
 from tieout.telemetry.traces import UNTRACED, Trace, Tracer
 
 _MOST_WRITERS = 32  # writers' traces that one batch of changes joins

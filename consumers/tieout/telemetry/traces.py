@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from tieout.messages import Message
+from tieout.model.messages import Message
 
 _NO_SPAN = contextlib.nullcontext()
 

@@ -1,1 +1,0 @@
-"""Set-up, status and recovery: what an operator asks for."""

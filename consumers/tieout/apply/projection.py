@@ -1,0 +1,311 @@
+"""Writes images into the user's own table."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tieout.apply.conversions import convert, fitted
+from tieout.model.errors import Referenced
+from tieout.model.tables import Table
+from tieout.pg import reactions
+from tieout.pg.arrays import arrays, unnest
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database, literal, quote, quote_all
+from tieout.store.ledger import Ledger
+
+Columns = tuple[str, ...]
+
+ROW_DIGEST = "md5(row(t.*)::text)"  # by which an undo knows that a row has not changed since
+
+
+class Rows(msgspec.Struct):
+    """Statement parameters for a set of changes."""
+
+    gone: list[str] | None  # the keys of deleted rows
+    live: dict[Columns, list[str]]  # by the target columns that their images can fill: the values of their `inputs`
+
+
+class _Statements(msgspec.Struct):
+    drop_unwanted: str | None
+    rows: str
+    written: list[str]
+    renumber: str | None
+    merge: str
+    insert: str
+
+
+class Projection:
+    def __init__(self, table: Table, ledger: Ledger, input_types: Mapping[str, str], *, loaded: bool) -> None:
+        """`input_types` make a source column in an expression sort and compare as it does in the source."""
+        self.table = table
+        self._input_types = input_types
+        self._ledger = ledger
+        # The source's triggers have run already, and children arrive before their parents. So both triggers and
+        # foreign keys are off, as for PostgreSQL's own subscribers. A two-way table has them on once it is loaded.
+        self.heeds_triggers = table.settings.owners is not None and (loaded or not table.target.has_foreign_keys)
+        self.has_triggers = table.target.has_triggers  # the applier looks again in each transaction
+        self._deferred_triggers: list[str] | None = None
+        self._target = qualified(table.target)
+        self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
+        self._statements: dict[Columns, _Statements] = {}
+        self._mark, self._unmark = "", ""
+        if mark := table.settings.mark_deleted:
+            boolean = table.target.column(mark).category == "B"
+            self._mark, self._unmark = ("true", "false") if boolean else ("now()", "null")
+
+    def write(self, db: Database, rows: Rows, *, rewrite: bool = False) -> None:
+        """With `rewrite`, rows leave the table before any returns, which lets them swap unique values."""
+        with self._as_replica(db):
+            if rows.gone and self.table.settings.makes_rows:
+                db.run(self._delete(self._keys()), *rows.gone)
+            for columns, parameters in rows.live.items():
+                statements = self._for(columns)
+                if statements.drop_unwanted:
+                    db.run(statements.drop_unwanted, *parameters)
+                swap = self._swap(db, statements) if rewrite else None
+                for statement in filter(None, (swap, statements.renumber)):
+                    self._reinsert(db, statement, parameters)
+                db.run(statements.merge, *parameters)
+
+    def _swap(self, db: Database, statements: _Statements) -> str | None:
+        """In a table that has writers of its own, only the unique values move this way. The rest is an UPDATE."""
+        if not self.table.settings.owners:
+            return self._rewrite(statements.rows, statements.written, "true")
+        unique = set(reactions.swappable_columns(db, self._target)) - set(self.table.target_key)
+        names = [name for name in statements.written if name in unique]
+        return self._rewrite(statements.rows, names, _differ(names)) if names else None
+
+    def _reinsert(self, db: Database, statement: str, parameters: list[str]) -> None:
+        """Run a statement that deletes rows and inserts them again. Nothing may take that for a real DELETE."""
+        if not (self.table.settings.owners or self.heeds_triggers):
+            db.run(statement, *parameters)
+            return
+        with _silenced(db, self.has_triggers and self.heeds_triggers):
+            # An UPDATE that waits for a row skips it if it is deleted, so the table's writers must wait outside.
+            # A trial comes first, which spares them the lock when the statement would fail or do nothing.
+            db.run("savepoint trial")
+            needed = db.run(statement, *parameters).rowcount
+            db.run("rollback to trial; release trial")
+            if needed:
+                db.run(f"set local lock_timeout = '500ms'; lock table {self._target} in exclusive mode")
+                db.run(statement, *parameters)
+
+    def refuse_cascade(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        """Raise if deleting these rows would change others."""
+        if keys:
+            self._refuse_cascade(db, self._keys(), *self._ledger.key_arrays(keys))
+
+    def _refuse_cascade(self, db: Database, keys: str, *parameters: Any) -> None:
+        if not (self.has_triggers and self.heeds_triggers and self.table.settings.makes_rows):
+            return
+        rows = f"select from {self._target} t join ({keys}) s on {self._same_key}"
+        for child, refers in reactions.cascades(db, self._target):
+            db.run(f"select count(*) from ({rows} for update of t) as locked", *parameters)  # so none gains a child
+            if db.value(f"select exists ({rows} where exists (select from {child} child where {refers}))", *parameters):
+                raise Referenced(
+                    f"Rows of {child} refer to a row that must leave {self.table.target}, and its foreign key would "
+                    "change them too. Move or delete them first"
+                )
+
+    def refuse_losing_own(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
+        """Raise if one of these rows has a value that only this side knows, since its new key would not get it."""
+        own = [c.name for c in self.table.target.columns if c.name not in self.table.mapping and not c.generated]
+        if not (keys and own and self.table.settings.makes_rows):
+            return
+        unset = reactions.fixed_defaults(db, self._target)
+        for name in own:
+            value = f"t.{quote(name)}::text"
+            if any(self.look(db, keys, f"{value} <> {unset[name]}::text" if name in unset else f"{value} is not null")):
+                raise Referenced(
+                    f"A row whose key has changed must leave {self.table.target}, and its value of {name} would be "
+                    "lost. Copy that to the row with the new key, and clear it or delete this row"
+                )
+
+    def insert(self, db: Database, rows: Rows) -> None:
+        """Faster than `write`, for a load, and fails unless every row is new."""
+        with self._as_replica(db):
+            for columns, parameters in rows.live.items():
+                for statement in filter(None, (self._for(columns).drop_unwanted, self._for(columns).insert)):
+                    db.run(statement, *parameters)
+
+    def truncate(self, db: Database, version: int) -> None:
+        """Remove every row, and every ledger entry, older than `version`."""
+        if not self.table.settings.makes_rows:
+            return
+        keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
+        older = f"select {keys} from {self._ledger.name} where version < $1 and image is not null"
+        self._refuse_cascade(db, older, version)
+        with self._as_replica(db):
+            db.run(self._delete(older), version)
+        db.run(f"delete from {self._ledger.name} where version < $1", version)
+
+    def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
+        """For each key, whether the replica has no such row."""
+        return [found is None for found in self.look(db, keys, "true")]
+
+    def look(self, db: Database, keys: Sequence[Sequence[str]], expression: str, lock: str = "") -> list[Any]:
+        """For each key, an expression over its row `t` in the replica, or None."""
+        row = f"select {expression} from (select * from {self._target} t where {self._same_key} limit 1 {lock}) t"
+        return db.column(f"select ({row}) from ({self._keys()}) as s", *self._ledger.key_arrays(keys))
+
+    def images(self, db: Database, keys: Sequence[Sequence[str]], names: Sequence[str]) -> list[Any]:
+        return self.look(db, keys, image_of(names))
+
+    def _keys(self) -> str:
+        width = len(self.table.key)
+        return f"select {self._key_select([f'_{n}' for n in range(width)])} from ({_literals(width)}) as literals"
+
+    def check(self, db: Database) -> None:
+        """Have PostgreSQL check every statement, on no rows."""
+        columns = tuple(self.table.mapping)
+        self.write(db, Rows(self._ledger.key_arrays([]), {columns: arrays([], len(self.table.inputs(columns)))}))
+
+    @contextlib.contextmanager
+    def _as_replica(self, db: Database) -> Iterator[None]:
+        with _silenced(db, self.has_triggers and not self.heeds_triggers):
+            if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
+                db.run("select set_config('tieout.origin', $1, true)", db.schema)
+            yield
+            if self.table.settings.owners:
+                self._fire_deferred(db)
+                db.run("set local tieout.origin = ''")
+
+    def _fire_deferred(self, db: Database) -> None:
+        """At the commit, what these triggers write could no longer be told from a person's edit."""
+        if self._deferred_triggers is None:
+            self._deferred_triggers = reactions.deferred_triggers(db, self._target)
+        if names := ", ".join(self._deferred_triggers):
+            db.run(f"set constraints {names} immediate; set constraints {names} deferred")
+
+    def _key_select(self, literals: Sequence[str]) -> str:
+        table = self.table
+        return ", ".join(
+            f"{convert(text, origin, table.target.column(name))} as {quote(name)}"
+            for text, origin, name in zip(literals, table.key_columns, table.target_key, strict=True)
+        )
+
+    def _delete(self, keys: str) -> str:
+        if not self._mark:
+            return f"delete from {self._target} t using ({keys}) s where {self._same_key} and {live(self.table)}"
+        mark = quote(self.table.settings.mark_deleted or "")
+        return (
+            f"update {self._target} t set {mark} = {self._mark} from ({keys}) s where {self._same_key} "
+            f"and {live(self.table)}"
+        )
+
+    def _for(self, columns: Columns) -> _Statements:
+        if columns not in self._statements:
+            self._statements[columns] = self._compose(columns)
+        return self._statements[columns]
+
+    def _compose(self, columns: Columns) -> _Statements:
+        table = self.table
+        inputs = table.inputs(columns)
+        text = {name: f"_{number}" for number, name in enumerate(inputs)}
+        typed = ", ".join(f"{text[name]}::{self._input_types.get(name, 'text')} as {quote(name)}" for name in inputs)
+        images = f"({_literals(len(inputs))}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
+        wanted = f"({table.settings.where or 'true'}\n)"
+
+        theirs = table.theirs
+        if not table.settings.makes_rows:
+            columns = tuple(name for name in columns if name not in theirs)
+        converted, checked = [], []
+        for number, name in enumerate(columns):
+            origin, column, value = table.mapping[name], table.target.column(name), f"v{number}"
+            if table.is_plain(name):
+                source = table.source.column(origin)
+                converted.append(f"{convert(text[origin], source, column)} as {value}, {text[origin]} as t{number}")
+                checked.append(f"{fitted(value, f't{number}', source, column)} as {quote(name)}")
+            else:
+                converted.append(f"({origin}\n)::{column.base} as {value}")
+                checked.append(f"{value} as {quote(name)}")
+        written = list(columns)
+        if table.settings.mark_deleted:
+            written.append(table.settings.mark_deleted)
+            checked.append(f"{self._unmark}::{table.target.column(written[-1]).base} as {quote(written[-1])}")
+        # OFFSET 0 keeps each literal from being parsed once for every mention.
+        rows = (
+            f"select {', '.join(checked)} from (select {', '.join(converted)} from {images} where {wanted} offset 0) v"
+        )
+
+        fixed = [name for name in written if table.target.column(name).always_identity]
+        keys = () if self._ledger.loose else table.target_key
+        updated = [name for name in written if name not in (*fixed, *keys, *theirs)]
+        assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in updated)
+        # Where the replica has writers and triggers of its own, a row that would stay the same is left alone.
+        differs = f"and {_differ(updated)}"
+        insert = f"insert ({quote_all(written)}) overriding system value values ({quote_all(written, 's.')})"
+        merge = f"""merge into {self._target} t using ({rows}) s on {self._same_key}
+                    when matched {differs if table.settings.owners else ""}
+                        then {f"update set {assignments}" if assignments else "do nothing"}
+                    when not matched then {insert if table.settings.makes_rows else "do nothing"}"""
+        written, inserted = [name for name in written if name not in theirs], written
+        # An identity that is GENERATED ALWAYS can be inserted, but not updated.
+        renumbered = " or ".join(
+            f"t.{quote(name)} <> s.{quote(name)}" for name in fixed if name not in (*table.target_key, *theirs)
+        )
+        unwanted = (
+            f"select {self._key_select([text[name] for name in table.key])} from {images} where {wanted} is not true"
+        )
+        return _Statements(
+            self._delete(unwanted) if table.settings.where else None,
+            rows,
+            written,
+            self._rewrite(rows, written, renumbered) if renumbered else None,
+            merge,
+            f"insert into {self._target} ({quote_all(inserted)}) overriding system value {rows}",
+        )
+
+    def _rewrite(self, rows: str, written: list[str], condition: str) -> str:
+        """Delete the rows and insert them again, keeping the columns that we do not map."""
+        kept = [
+            column.name for column in self.table.target.columns if column.name not in written and not column.generated
+        ]
+        returned = ", ".join([quote_all(written, "s."), *(f"t.{quote(name)}" for name in kept)])
+        return f"""with removed as (delete from {self._target} t using ({rows}) s
+                                    where {self._same_key} and ({condition}) returning {returned})
+                   insert into {self._target} ({quote_all([*written, *kept])}) overriding system value
+                   select * from removed where (select count(*) from removed) > 0"""
+
+
+@contextlib.contextmanager
+def _silenced(db: Database, wanted: bool) -> Iterator[None]:
+    """Turns triggers and foreign keys off. That drops the session's plans, so it is done only where there are any."""
+    if wanted:
+        db.run("set local session_replication_role = replica")
+    yield  # after an error, the caller's rollback puts the setting back
+    if wanted:
+        db.run("set local session_replication_role = default")
+
+
+def _differ(names: Sequence[str]) -> str:
+    return f"row({quote_all(names, 't.')})::text <> row({quote_all(names, 's.')})::text"
+
+
+def image_of(names: Sequence[str]) -> str:
+    """These columns of a row `t`, as a JSON object of text literals."""
+    texts = ", ".join(f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names)
+    return f"json_object(array[{', '.join(map(literal, names))}], array[{texts}])"
+
+
+def live(table: Table) -> str:
+    """The condition that a row `t` of the replica is this pipeline's, and is not marked as deleted."""
+    tests = ["true"]
+    if mark := table.settings.mark_deleted:
+        tests.append(f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}")
+    if table.shares_replica:
+        tests.append(f"exists (select from {keys_wanted(table, ['t.' + quote(name) for name in table.target_key])})")
+    return " and ".join(tests)
+
+
+def keys_wanted(table: Table, key: Sequence[str]) -> str:
+    """The end of a query that finds one row if a `where` on the key alone takes this key of the replica."""
+    pairs = zip(key, table.key_columns, strict=True)
+    columns = ", ".join(f"{value}::{origin.base} as {quote(origin.name)}" for value, origin in pairs)
+    return f"lateral (select {columns}) as {quote(table.source.name)} where ({table.settings.where}\n)"
+
+
+def _literals(width: int) -> str:
+    return "select " + unnest(["text"] * width, [f"_{number}" for number in range(width)])

@@ -1,0 +1,74 @@
+"""Rows that were in the replica before tieout, kept as they were so that a first load can be undone like a repair."""
+
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+import psycopg
+
+from tieout.apply.projection import ROW_DIGEST, image_of, live
+from tieout.model.messages import Change
+from tieout.model.tables import Table
+from tieout.pg.arrays import arrays
+from tieout.pg.catalog import qualified
+from tieout.pg.db import Database
+from tieout.store import registry, verdicts
+from tieout.store.registry import Replica
+
+KIND = "loaded"  # among the kinds of repair
+
+
+def begin(db: Database, table: Table) -> int | None:
+    """If the replica has rows, keep from now on those that get replaced. Returns the run that undoes it."""
+    if not db.value(f"select exists (select from {qualified(table.target)} t where {live(table)})"):
+        return None
+    registry.doubt(db, table.name, "its replica had rows before set-up")
+    keep = "update @.tables set load_run = coalesce(load_run, $2), revision = revision + 1 where name = $1"
+    return int(db.value(f"{keep} returning load_run", table.name, verdicts.next_run(db)))
+
+
+def begin_late(db: Database) -> None:
+    """The same for rows that have come since set-up, into a replica that tieout has not written yet."""
+    for replica in registry.read(db).values():
+        if not (replica.loaded or replica.load_run or db.value(f"select true from {replica.ledger.name} limit 1")):
+            # A replica that is gone halts its table later, with the remedy.
+            with contextlib.suppress(psycopg.ProgrammingError), db.transaction():
+                begin(db, replica.spec)
+
+
+class Replaced:
+    """Call `look` before changes are written, and `record` afterwards."""
+
+    def __init__(self, db: Database, replica: Replica, *, released: bool) -> None:
+        """A change that is `released` may be in the ledger already, with its row still untouched."""
+        self._db, self._replica, self._released = db, replica, released
+        self._before: dict[tuple[str, ...], list[str]] = {}  # the row's digest and image
+
+    def look(self, changes: Sequence[Change]) -> None:
+        db, replica = self._db, self._replica
+        known = zip(changes, replica.ledger.versions(db, [change.key for change in changes]), strict=True)
+        keys = [c.key for c, version in known if version is None or (self._released and version == c.version)]
+        names = [column.name for column in replica.spec.target.columns if not column.generated]
+        rows = replica.projection.look(db, keys, f"array[{ROW_DIGEST}, {image_of(names)}::text]") if keys else []
+        self._before |= {key: row for key, row in zip(keys, rows, strict=True) if row}
+
+    def record(self) -> None:
+        if not (keys := list(self._before)):
+            return
+        db, replica = self._db, self._replica
+        after = zip(keys, replica.projection.look(db, keys, ROW_DIGEST), replica.ledger.versions(db, keys), strict=True)
+        rows = [
+            (msgspec.json.encode(key).decode(), self._before[key][1], version, digest)
+            for key, digest, version in after
+            if digest != self._before[key][0] and version is not None
+        ]
+        db.run(
+            f"""insert into @.repairs (run, table_name, key, kind, row_before, version, row_after)
+                select $1, $2, array(select json_array_elements_text(key)), '{KIND}', before, version, after
+                from unnest($3::json[], $4::json[], $5::numeric[], $6::text[]) as s (key, before, version, after)""",
+            *(replica.load_run, replica.name, *arrays(rows, 4)),
+        )
+
+
+def count(db: Database, replica: Replica) -> int:
+    return int(db.value("select count(*) from @.repairs where run = $1 and not undone", replica.load_run))

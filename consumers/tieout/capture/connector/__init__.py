@@ -1,0 +1,1 @@
+"""The Debezium connectors that a pipeline owns."""

@@ -1,0 +1,1 @@
+"""Reads Debezium's change envelopes, and puts their changes in order."""

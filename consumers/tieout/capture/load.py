@@ -1,0 +1,85 @@
+"""The first load. Its rows carry the lowest version, so it runs beside the stream, and it resumes where it stopped."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
+from tieout.apply.transaction import Transaction
+from tieout.capture import declared
+from tieout.capture.sql import rows as postgres
+from tieout.model.messages import table_stream
+from tieout.pg import catalog
+from tieout.pg.db import Database, reader_of
+from tieout.store import changelog, registry, state
+from tieout.store.registry import Replica
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 2
+_CAUTIOUS_CHUNKS = 10
+
+
+def pending(target: Database) -> list[Replica]:
+    halted = {halt.stream for halt in state.halts(target)}
+    replicas = [] if state.PIPELINE in halted else registry.read(target).values()
+    unloaded = [
+        r for r in replicas if r.captured and not r.loaded and r.spec.settings.is_captured
+    ]  # a poller loads its own
+    return [replica for replica in unloaded if table_stream(replica.name) not in halted]
+
+
+def load(
+    applier: Applier, source: Database, replica: Replica, stop: threading.Event, pass_fence: Callable[[], None]
+) -> None:
+    """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
+    name, rows = replica.name, replica.loaded_rows
+    table = declared.table(applier.config, source, applier.db, replica.spec)
+    expected, _ = catalog.estimate(source, table.source)
+    began = reported = time.monotonic()
+
+    caution = 0  # chunks still to write without betting that their keys are new
+
+    def write(batch: Batch) -> bool:
+        nonlocal caution
+
+        def work(tx: Transaction) -> None:
+            tx.expects_new = not caution
+            applier.write(tx, batch)
+            moved = "update @.tables set load_cursor = $2, loaded_rows = loaded_rows + $3 where id = $1"
+            tx.db.run(moved, replica.id, list(batch.changes[name][-1].key), len(batch.messages))
+            # A crash loses rows and cursor together, and the commit that ends the load waits for all before it.
+            tx.db.run("set local synchronous_commit = off")
+
+        tx = applier.transact("stream", work)
+        caution = caution - 1 if caution else 0 if tx.expects_new else _CAUTIOUS_CHUNKS
+        return table_stream(name) not in tx.halts and applier.replicas[name].revision == replica.revision
+
+    audited = state.read(applier.db).audited or 3
+    seen = changelog.Snapshot(f"{audited}:{audited}:")
+    reader = reader_of(applier.config)
+    chunks = postgres.scan(reader, table, replica.load_cursor, replica.born)
+    with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
+        writing: Future[bool] | None = None
+        for chunk in chunks:
+            batch = Batch(chunk).prepare({name: replica}, in_order=True)
+            # A row that we have read may be newer than a change on its way, which would then outrank it.
+            before, seen = seen, changelog.snapshot(source)
+            if replica.spec.settings.kind == "wal" or changelog.written_since(source, before, [name]):
+                pass_fence()
+            if (writing and not writing.result()) or stop.is_set():
+                return
+            writing = writer.submit(write, batch)
+            rows += len(chunk)
+            if (now := time.monotonic()) - reported > _REPORT_SECONDS:
+                reported = now
+                log.info("Loading %s: %s of about %s rows", name, f"{rows:,}", f"{max(rows, expected):,}")
+        if writing and not writing.result():
+            return
+    with applier.db.transaction():
+        applier.db.run("update @.tables set loaded = true, revision = revision + 1 where id = $1", replica.id)
+    log.info("Loaded %s: %s rows, in %.1f s", name, f"{rows:,}", time.monotonic() - began)

@@ -1,0 +1,1 @@
+"""Capture from PostgreSQL's log, by a connector of our own."""

@@ -1,0 +1,1 @@
+"""An OData service as a `Source`."""

@@ -1,0 +1,1 @@
+"""Capture by someone else's Debezium connector."""

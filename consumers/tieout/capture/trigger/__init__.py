@@ -1,0 +1,1 @@
+"""Capture by triggers, which write a changelog. Debezium or the relay sends it, along with the outbox."""

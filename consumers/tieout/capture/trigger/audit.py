@@ -1,0 +1,145 @@
+"""Checks that what the source's outbox and changelog hold has reached the target, and delivers what has not.
+
+The stream can lose messages without a sound: a slot that was made again, offsets ahead of the log. This is what
+notices, and only rows that it has accounted for are ever pruned.
+"""
+
+from collections.abc import Iterable, Iterator
+from uuid import UUID
+
+from msgspec import Struct, field
+
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
+from tieout.config import Config
+from tieout.kafka.records import decode
+from tieout.model.messages import StoredRecord, table_stream
+from tieout.pg.db import Database
+from tieout.store import changelog, held, inbox, registry, state
+from tieout.store.changelog import Snapshot
+from tieout.store.registry import Replica
+
+_DELIVERY = 50  # messages a batch: each may be as large as Kafka allows
+_MOST_MISSING = 500_000  # listed at a time
+
+
+class Missing(Struct):
+    events: list[tuple[int, UUID]] = field(default_factory=list)  # seq and id
+    changes: list[tuple[int, int, str]] = field(default_factory=list)  # version, xid and table
+
+    def __len__(self) -> int:
+        return len(self.events) + len(self.changes)
+
+
+def find(config: Config, source: Database, target: Database, seen: Snapshot, *, whole_outbox: bool = False) -> Missing:
+    """What had committed at `seen` and is neither handled nor held. The caller has passed a fence since."""
+    since, missing = state.read(target).audited, Missing()
+    for page in changelog.events(source, config, 0 if whole_outbox else since, seen):
+        lacking = inbox.lacks(target, [event_id for _, _, event_id in page])
+        missing.events += [(seq, event_id) for _, seq, event_id in page if event_id in lacking]
+        if len(missing.events) > _MOST_MISSING:
+            break
+    replicas = {
+        name: replica for name, replica in registry.read(target).items() if replica.spec.settings.kind == "trigger"
+    }
+    for lot in changelog.changes(source, since, seen, [name for name, replica in replicas.items() if replica.handled]):
+        if (replica := replicas.get(lot.table)) and (suspects := _suspects(target, replica, lot)):
+            # A key's last change stands for the rest, except where it matters who changed what.
+            each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
+            lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
+            missing.changes += lost.union(_unhandled(target, replica, suspects))
+        if len(missing.changes) > _MOST_MISSING:
+            break
+    return missing
+
+
+def _suspects(target: Database, replica: Replica, lot: changelog.Lot) -> list[tuple[int, int, str, str, str]]:
+    """The xid, version, table, Kafka key and id of each change that the ledger or the inbox does not plainly have."""
+    casts = enumerate(zip(replica.ledger.keys, replica.key_types, strict=True))
+    same_key = " and ".join(f"l.{key} = (parts ->> {place})::{type}" for place, (key, type) in casts)
+    return target.rows(
+        f"""select xid, s.version, $1, key, id::text
+            from (select unnest($2::bigint[]) as xid, unnest($3::bigint[]) as version,
+                         string_to_table($4, chr(30)) as key, unnest($5::uuid[]) as id) as s,
+                 lateral (select substr(key, length($1) + 2)::json as parts offset 0) as k
+            where not exists (select from {replica.ledger.name} l where {same_key} and l.version >= s.version offset 0)
+               or id is not null and not exists (select from @.inbox where event_id = id offset 0)
+            order by s.version""",
+        *lot,
+    )
+
+
+def _unhandled(
+    target: Database, replica: Replica, changes: list[tuple[int, int, str, str, str]]
+) -> list[tuple[int, int, str]]:
+    """A later change makes up for a lost one in the replica, but not to a handler."""
+    if not replica.handled:
+        return []
+    rows = {
+        UUID(id): (version, xid, name)
+        for xid, version, name, key, id in changes
+        if changelog.row_key(name, key) and version > replica.born
+    }
+    lacking = inbox.lacks(target, list(rows))
+    lacking -= held.known_ids(target, list(lacking)) if lacking else set()
+    return [rows[event_id] for event_id in inbox.lacks(target, list(lacking))]  # again: one may just have been released
+
+
+def _lost(
+    target: Database, replica: Replica, latest: Iterable[tuple[str, tuple[int, int]]]
+) -> Iterator[tuple[int, int, str]]:
+    keyed = [(changelog.row_key(replica.name, key), place) for key, place in latest if place[0] > replica.floor]
+    rows = [(key, place) for key, place in keyed if key and len(key) == len(replica.key_types)]
+    versions = replica.ledger.versions(target, [key for key, _ in rows])
+    behind = [row for row, version in zip(rows, versions, strict=True) if version is None or version < row[1][0]]
+    behind += [(key, place) for key, place in keyed if key == ()]  # a TRUNCATE above the floor
+    if behind:
+        covered = held.covered(target, table_stream(replica.name), [key for key, _ in behind])
+        # A release or a TRUNCATE may have come between those two looks.
+        again = dict(
+            zip(
+                (key for key, _ in behind if key),
+                replica.ledger.versions(target, [key for key, _ in behind if key]),
+                strict=True,
+            )
+        )
+        floor = registry.read(target, removed=True)[replica.name].floor
+        for (key, (version, xid)), known in zip(behind, covered, strict=True):
+            if version > max(known, floor, again.get(key) or -1):
+                yield version, xid, replica.name
+
+
+def deliver(config: Config, source: Database, applier: Applier, missing: Missing) -> None:
+    """Apply missing messages from the source's own tables, in the order they were written."""
+
+    def apply(records: list[StoredRecord]) -> None:
+        for part in Batch(decode(records)).parts(lambda pointer: changelog.oversize(source, pointer)):
+            applier.transact("heal", lambda tx: applier.write(tx, part))  # noqa: B023  (it is called at once)
+
+    changes = [(xid, version) for version, xid, _ in sorted(missing.changes)]
+    for start in range(0, len(changes), _DELIVERY):
+        apply(changelog.change_records(source, config, changes[start : start + _DELIVERY]))
+    events = [event_id for _, event_id in sorted(missing.events)]
+    for start in range(0, len(events), _DELIVERY):
+        apply(changelog.event_records(source, config, events[start : start + _DELIVERY]))
+
+
+def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:
+    target.run(
+        """update @.pipeline set missing = $1, audited_at = now(), fenced = $3,
+                                 audited = case when $1 = 0 then greatest(audited, $2) else audited end""",
+        len(missing),
+        seen.xmin,
+        seen.text,
+    )
+    changelog.account(source, config, state.read(target).audited)
+
+
+def mend(config: Config, source: Database, applier: Applier, target: Database, seen: Snapshot) -> Iterator[Missing]:
+    """Deliver until nothing is missing, or nothing more can be done. Yields each lot before it delivers it."""
+    last = None
+    while (missing := find(config, source, target, seen, whole_outbox=True)) and missing != last:
+        yield missing
+        deliver(config, source, applier, missing)
+        last = missing
+    record(config, source, target, seen, missing)

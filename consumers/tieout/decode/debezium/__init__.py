@@ -1,1 +1,0 @@
-"""Ordinary Debezium envelopes, from any of its connectors, in JSON or Avro."""

@@ -1,0 +1,1 @@
+"""The user's handlers: what they declare, and what runs them."""

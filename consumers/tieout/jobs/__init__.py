@@ -1,1 +1,0 @@
-"""The work that a running pipeline does."""

@@ -1,0 +1,1 @@
+"""Moving an application to the target."""

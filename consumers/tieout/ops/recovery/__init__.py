@@ -1,0 +1,1 @@
+"""Putting a copy right again."""

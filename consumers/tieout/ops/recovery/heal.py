@@ -1,0 +1,213 @@
+"""`tieout heal`: recovers from a lost slot, expired offsets, a re-created topic or a restored database.
+
+The outbox and the changelog still hold all that the target has not accounted for. So healing stops the stream, mends
+it, delivers what is missing from those tables in order, and lets the inbox and the ledger drop what then comes twice.
+"""
+
+from contextlib import nullcontext
+from uuid import UUID
+
+from tieout.apply.applier import Applier
+from tieout.apply.changes import BEGAN_ANEW
+from tieout.capture import describe, watch
+from tieout.capture.connector.streams import Report, Stream, create_polled_topic, first_stream, streams_of
+from tieout.capture.trigger import audit, published
+from tieout.config import Config
+from tieout.guards import history, identity
+from tieout.handlers import handled
+from tieout.handlers.app import App
+from tieout.kafka.cluster import Cluster, Topic
+from tieout.kafka.publish import Publisher
+from tieout.model.errors import Gap, TieoutError, counted
+from tieout.model.messages import table_stream
+from tieout.ops.dlq import letters as dlq
+from tieout.ops.setup import dba
+from tieout.pg.db import Database, quote, source_of, target_of
+from tieout.pipeline import inputs
+from tieout.store import changelog, ddl, installation, progress, registry, state
+
+_LEAP = 10**9  # past anything that an abandoned timeline can have left in Kafka
+_REPUBLISH = 50
+
+
+def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False) -> None:
+    if config.target is None:
+        with source_of(config) as source, source.locked("setup"):
+            _heal_publisher(first_stream(config, source), Cluster(config), report)
+        return
+    with (
+        target_of(config) as target,
+        target.locked("setup"),
+        source_of(config) if config.source else nullcontext(target) as source,
+    ):
+        identity.require_unswapped(config, source, target)
+        state.read(target)
+        identity.require_target(config, source, target)
+        handled.require(config, app, target)
+        replaced = identity.is_replaced(config, source, target)
+        for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
+            registry.doubt(target, name, "its source is another database than before", cause_known=False)
+        if config.kafka:
+            _heal_stream(config, app, source, target, report, accept_loss=accept_loss)
+        identity.remember_source(config, source, target)
+        for name in registry.read(target):
+            registry.doubt(target, name, "the pipeline was healed", cause_known=True)
+        state.lift(target, state.PIPELINE)
+
+
+def _heal_stream(
+    config: Config, app: App, source: Database, target: Database, report: Report, *, accept_loss: bool
+) -> None:
+    cluster = Cluster(config)
+    cluster.brokers()
+    inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
+    create_polled_topic(config, cluster, report)
+    if not accept_loss:
+        _refuse_loss(config, cluster, target)
+    if config.captures:
+        with source.locked("setup"):
+            _heal_own(config, app, source, target, cluster, report)
+    else:
+        _realign(config, cluster, target, report, restored=False)
+
+
+def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
+    """What is gone from someone else's topic is in no table of ours, and only a source can make up for it."""
+    names = [*config.subscribed_topics, *(config.outbox_topics if config.source else config.foreign_topics)]
+    topics = cluster.topics(names)
+    starts, ends = cluster.starts(topics.values()), cluster.ends(topics.values())
+    for row in progress.read(target):
+        at = (row.topic, row.partition)
+        if row.topic in topics and (
+            row.topic_id != topics[row.topic].id or not starts[at] <= row.next_offset <= ends[at]
+        ):
+            raise TieoutError(
+                f"{row.topic} no longer has the messages "
+                f"from offset {row.next_offset} of partition {row.partition}, and "
+                "they cannot be recovered from here. Have its owner send them again, and go "
+                "on with: tieout heal --accept-loss"
+            )
+
+
+def _heal_own(config: Config, app: App, source: Database, target: Database, cluster: Cluster, report: Report) -> None:
+    tables = describe.from_source(config, source)  # a wrong source.dsn stops here
+    streams = streams_of(config, source, [(table.settings, table.shape) for table in tables])
+    # A row too large for Kafka stops a log's connector for good. A new slot skips it, and reconciliation brings it.
+    stuck = [stream for stream in streams if stream.wal and stream.connect.status().state == "FAILED"]
+    restored = watch.rewound(config, source, target) is not None
+    state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
+    for stream in streams:
+        _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
+    if restored:
+        for call in dba.table_calls(config, source, tables).values():
+            ddl.run_ddl(source, call)
+        _leap(config, source, target)
+        history.forget(source, target)
+        report("move the source's versions past the target's")
+    _realign(config, cluster, target, report, restored=restored)
+    with Applier(config, app) as applier:
+        for missing in audit.mend(config, source, applier, target, changelog.snapshot(source)):
+            _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
+            report(
+                f"deliver {counted(len(missing.events), 'event')} and {counted(len(missing.changes), 'change')} "
+                "from the source"
+            )
+    health = installation.health(source)
+    target.run("update @.pipeline set source = $1", health and health.identity)
+    identity.remember_target(config, source, target)
+    for stream in streams:
+        stream.start(cluster)
+
+
+def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:
+    """With no target to ask, every event that is not accounted for goes again. Subscribers' inboxes drop repeats."""
+    config, source = stream.config, stream.source
+    _mend_stream(stream, cluster, report, new_slot=True)
+    events = published.unaccounted(config, source, seen := changelog.snapshot(source))
+    _republish(config, source, sorted(events, key=events.__getitem__))
+    report(f"publish {len(events):,} events again")
+    published.audit(config, source, seen)
+    stream.start(cluster)
+
+
+def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: bool) -> None:
+    """Leave the connector stopped, with its source, slot and topics in place."""
+    stream.stop()
+    if not stream.source.exists():
+        ddl.run_ddl(stream.source, ddl.install_script(stream.config) + dba.grants(stream.config))
+    stream.mend(report, new_slot=new_slot)
+    stream.create_topics(cluster, report)
+    stream.aim_markers(cluster)
+
+
+def _leap(config: Config, source: Database, target: Database) -> None:
+    """After a restore, put the source's counters past the target's, and forget its transaction numbers."""
+    version, fence = target.rows("select coalesce(max(version), 0), coalesce(max(fence), 0) from @.progress")[0]
+    for sequence, highest in (("versions", version), ("fences", fence)):
+        source.run(
+            f"select setval($1, greatest(last_value, $2) + {_LEAP}) from @.{sequence}",
+            quote(source.schema, sequence),
+            highest,
+        )
+    for table in (
+        "tieout.outbox",
+        "tieout.binary_outbox",
+        "@.changelog",
+        "@.commits",
+    ):  # a dump brings another cluster's numbers with it
+        source.run(f"update {table} set xid = 3 where xid > pg_current_xact_id()::text::bigint")
+    source.run(
+        """update tieout.pipelines set accounted = 0,
+               born = case when pg_snapshot_xmax(born) > pg_current_xact_id() then pg_current_snapshot() else born end
+           where name = $1""",
+        config.slot,
+    )
+    target.run("update @.pipeline set audited = 0, fenced = null")
+
+
+def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
+    """Point the target's progress at offsets that Kafka has, and begin an epoch where versions start again."""
+    with target.locked(inputs.LOCK), target.transaction():
+        abandoned = set(registry.marked_topics(target, config)) - {config.events_topic} if restored else set()
+        renewed = set(abandoned)
+        for topic in inputs.require_topics(config, cluster, registry.input_topics(target, config)).values():
+            rows = [row for row in progress.read(target) if row.topic == topic.name]
+            if rows and rows[0].topic_id != topic.id:
+                progress.forget(target, topic.name)
+                renewed.add(topic.name)
+                report(f"read the new {topic.name} from its start")
+            inputs.follow(cluster, target, topic)
+            _move_into_range(cluster, target, topic, report, to_end=topic.name in abandoned)
+        anew = {halt.stream for halt in state.halts(target) if halt.cause == BEGAN_ANEW}
+        for name, replica in registry.read(target).items():
+            if not replica.cut_at and (config.topic_of(replica.spec) in renewed or table_stream(name) in anew):
+                registry.restart(target, name, 0, "its log began anew")
+                if table_stream(name) not in anew:  # whatever is held has a version of the old log
+                    target.run("update @.held set state = 'dead' where stream = $1", table_stream(name))
+                dlq.discard_in(
+                    target,
+                    dlq.Selection(stream=table_stream(name)),
+                    "tieout heal",
+                    "It is from before the log began anew",
+                )
+                state.lift(target, table_stream(name))
+                report(f"begin a new epoch for {name}")
+
+
+def _move_into_range(cluster: Cluster, target: Database, topic: Topic, report: Report, *, to_end: bool) -> None:
+    starts, ends = cluster.starts([topic]), cluster.ends([topic])
+    for row in progress.read(target):
+        at = (row.topic, row.partition)
+        if to_end and at in ends:  # what is left there tells of a history that the source no longer has
+            progress.move(target, at, ends[at])
+        elif at in ends and not starts[at] <= row.next_offset <= ends[at]:
+            progress.move(target, at, starts[at])
+            report(f"resume {row.topic}[{row.partition}] at {starts[at]}; Kafka has no offset {row.next_offset}")
+
+
+def _republish(config: Config, source: Database, ids: list[UUID]) -> None:
+    """Subscribers have missed these too."""
+    chunks = (ids[start : start + _REPUBLISH] for start in range(0, len(ids), _REPUBLISH))
+    publisher = Publisher(config)
+    for chunk in chunks:
+        publisher.publish(changelog.event_records(source, config, chunk))

@@ -1,0 +1,250 @@
+"""Brings the target's tables, and its registry of them, into line with the configuration."""
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+import psycopg
+
+from tieout.apply import replaced
+from tieout.apply.changes import BEGAN_ANEW
+from tieout.capture.describe import Wanted
+from tieout.capture.patterns import expand
+from tieout.capture.trigger import audit
+from tieout.config import Config
+from tieout.guards import claims, hazards, own_columns, requirements
+from tieout.guards.claims import Claim
+from tieout.kafka.records import envelope_decoder
+from tieout.model.errors import ConfigError, Drift
+from tieout.model.messages import table_stream
+from tieout.model.retry import is_outage, summary
+from tieout.model.tables import Table
+from tieout.pg import catalog, create, dumps, mapping
+from tieout.pg.db import Database
+from tieout.store import changelog, cutovers, installation, polls, registry, state
+from tieout.store.registry import Replica
+
+
+def sync(
+    config: Config,
+    source: Database | None,
+    target: Database,
+    tables: list[Wanted],
+    adopt: Collection[str] = (),
+    unfit: Mapping[str, str] | None = None,
+) -> list[str]:
+    """Do it, in the caller's transaction, and say what was done."""
+    requirements.refuse(hazards.of_target(config, target))
+    with dumps.kept_working(target):
+        return _sync(config, source, target, tables, adopt, unfit)
+
+
+def _sync(
+    config: Config,
+    source: Database | None,
+    target: Database,
+    tables: list[Wanted],
+    adopt: Collection[str],
+    unfit: Mapping[str, str] | None,
+) -> list[str]:
+    done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
+    state.migrate(target)
+    followed = config.kafka is None and target.value("select exists (select from @.progress)")
+    if followed or (state.read(target).source and not config.captures):
+        raise ConfigError(
+            f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
+            "or use another `name`."
+        )
+    target.run("update @.pipeline set unfit = $1", msgspec.json.encode(unfit or {}).decode())
+    known = registry.read(target, removed=True)
+    registry.lock(target, known, known)
+    known = registry.read(target, removed=True)
+    cutovers.keep(target)
+    target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
+    taken = claims.read(target) if config.kafka else []  # comparing alone writes nothing
+    for table in tables:
+        if table.name in known and known[table.name].cut_at and not known[table.name].removed:
+            continue  # the replica is its owners' to alter now
+        with _blaming(table.name):
+            done += _sync_one(config, source, target, table, known.get(table.name), taken, adopt=table.name in adopt)
+    for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
+        if not known[name].removed:
+            registry.remove(target, known[name])
+            state.lift(target, table_stream(name))
+            done.append(f"stop replicating {name}; {known[name].spec.target} keeps its rows")
+    return done
+
+
+@contextlib.contextmanager
+def _blaming(table: str) -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        if is_outage(error):
+            raise
+        suspect = (
+            "our rights" if isinstance(error, psycopg.errors.InsufficientPrivilege) else "its `columns` and `where`"
+        )
+        raise ConfigError(f"[tables.{table}] cannot be set up: {summary(error)}. Check {suspect}.") from None
+
+
+def _sync_one(
+    config: Config,
+    source: Database | None,
+    target: Database,
+    table: Wanted,
+    old: Replica | None,
+    taken: list[Claim],
+    *,
+    adopt: bool,
+) -> list[str]:
+    name, done = table.name, []
+    current = old if old and not old.removed else None
+    created = config.kafka is not None and catalog.find(target, table.settings.target or name) is None
+    if created:
+        create.create_table(source or target, target, name, table.settings, table.relation)
+        done.append(f"create the table {table.settings.target or name} in the target")
+    plan = _plan(config, source, target, table, done)
+    if adopt and plan.unmapped:
+        create.add_columns(source or target, target, plan.source, plan.target, plan.unmapped)
+        done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
+        plan = _plan(config, source, target, table, done)
+    now = installation.shaped_now(source, table.settings)
+    born = now if old and table.settings.kind == "trigger" else 0  # older changes to it may still be on their way
+    new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
+    if (
+        current
+        and current.captured
+        and source
+        and config.captures
+        and current.spec.settings.owners != table.settings.owners
+    ):
+        _require_caught_up(config, source, target, name)
+    if current:
+        plan = _succeed(current.spec, plan, now)
+    if current and not adopt:
+        own_columns.require_untouched(target, current.spec, plan)
+    if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
+        raise ConfigError(loop)
+    plan = claims.stake(target, taken, plan)
+    if new_epoch or (not current and table.settings.kind != "trigger"):
+        plan = msgspec.structs.replace(plan, shaped_at=now)
+    if current is None or plan != current.spec:
+        registry.save(target, plan, old, born)
+        done.append(f"{'update the replication of' if current else 'start replicating'} {name} into {plan.target}")
+    if config.kafka:
+        if new_epoch:
+            if target.value("select exists (select from @.held where stream = $1)", table_stream(name)):
+                raise ConfigError(f"{name} has held messages from its old capture. Replay or discard them first.")
+            registry.restart(target, name, born, "its kind of capture changed")
+            target.run("update @.tables set captured = false where name = $1", name)
+        if table.settings.kind == "poll":
+            _begin_polling(target, name, current, anew=bool(new_epoch))
+        if table.settings.topic or table.settings.pushes:  # its connector's snapshot is its first load, or it has none
+            target.run("update @.tables set captured = true, loaded = true where name = $1", name)
+        if current and current.captured and created:
+            registry.doubt(target, name, "its replica was made again")
+        elif not (current and current.captured) and (run := replaced.begin(target, plan)):
+            done.append(f"keep the rows of {plan.target} that the first load replaces, for: {config.undo(run)}")
+        registry.require(target, name).projection.check(target)
+    target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)
+    return done
+
+
+def _require_caught_up(config: Config, source: Database, target: Database, name: str) -> None:
+    """An edit is judged by the owners that there are when it arrives."""
+    if any(change[2] == name for change in audit.find(config, source, target, changelog.snapshot(source)).changes):
+        raise ConfigError(
+            f"The owners of {name} cannot change while edits are on their way. Pause its writers, let a consumer "
+            "with the old tieout.toml catch up, and run this again."
+        )
+
+
+def _begin_polling(target: Database, name: str, old: Replica | None, *, anew: bool) -> None:
+    replica = registry.require(target, name)
+    target.run("update @.tables set captured = true, loaded = loaded and not $2 where id = $1", replica.id, anew)
+    polls.begin(target, replica.id)
+    read_by = operator.attrgetter("capture", "cursor", "changes", "source", "entity", "timezone")
+    if old and read_by(old.spec.settings) != read_by(replica.spec.settings):
+        target.run("update @.polls set cursor = null where table_id = $1", replica.id)
+
+
+def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
+    return table.settings.kind, config.topic_of(table)
+
+
+def _plan(config: Config, source: Database | None, target: Database, table: Wanted, done: list[str]) -> Table:
+    relation = catalog.require(target, table.settings.target or table.name)
+    if source and table.relation.oid == relation.oid and catalog.is_one_database(source, target):
+        raise ConfigError(
+            f"{table.name} would be copied onto itself. Set `target` in [tables.{table.name}], or check target.dsn."
+        )
+    if table.settings.owners and not config.is_back:
+        mapping.require_owners(table.name, table.settings, table.relation, relation.shape)
+    plan = mapping.plan(table.name, table.settings, table.relation, relation)
+    if config.kafka:  # comparing alone needs no right to write
+        requirements.refuse(requirements.replica(target, relation.shape, table.settings))
+        plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
+        alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
+        computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])
+        done += create.copy_types(source or target, target, plan.source, alike + computed)
+    if table.settings.kind in ("wal", "topic"):
+        envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
+    return plan
+
+
+def _succeed(old: Table, new: Table, now: int) -> Table:
+    if [column.number for column in old.key_columns] != [
+        column.number for column in new.key_columns
+    ] and old.key != new.key:
+        raise ConfigError(
+            f"The key of {new.name} was ({', '.join(old.key)}), and the ledger is kept by it. "
+            "Take the table out of tieout.toml, run `tieout setup`, then put it back."
+        )
+    try:
+        return mapping.succeed(old, new, now, accept_types=True)
+    except Drift as drift:
+        raise ConfigError(str(drift)) from None
+
+
+def remap(config: Config, target: Database, name: str) -> None:
+    """Take a table's `columns` and `where` from the file, going by the source's columns as they were last seen."""
+    state.read(target)
+    old = registry.require(target, name)
+    known, settings = old.spec, expand(config, [name]).get(name, old.spec.settings)
+    if any(
+        getattr(settings, field) != getattr(known.settings, field)
+        for field in ("key", "exclude", "capture", "topic", "owners", "cursor")
+    ):
+        raise ConfigError(
+            f"[tables.{name}] has changed in what is captured, and not only in its mapping. Run: tieout setup"
+        )
+    table = mapping.onto(name, settings, known.source, known.key, catalog.require(target, settings.target or name))
+    shared = known.shares_replica and table.filters_by_key
+    table = msgspec.structs.replace(
+        table, former_names=known.former_names, shaped_at=known.shaped_at, shares_replica=shared
+    )
+    if table != known and not old.cut_at:
+        with target.transaction(), _blaming(name):
+            table = claims.stake(target, claims.read(target), table)
+            registry.save(target, table, old)
+            registry.require(target, name).projection.check(target)
+            state.lift(target, table_stream(name))
+
+
+def adopt_declarations(config: Config, target: Database) -> None:
+    """At a consumer's start: take `enums` and `reconcile` from the file, and insist on `setup` for anything else."""
+    known = registry.read(target)
+    for name, settings in expand(config, known).items():
+        if name not in known:
+            raise ConfigError(f"[tables.{name}] is not set up yet. Run: tieout setup")
+        spec = known[name].spec
+        if msgspec.structs.replace(spec.settings, enums=settings.enums, reconcile=settings.reconcile) != settings:
+            raise ConfigError(f"[tables.{name}] has changed since it was set up. Run: tieout setup")
+        if settings != spec.settings:
+            table = msgspec.structs.replace(spec, settings=settings)
+            mapping.check_declarations(table)
+            with target.transaction():
+                registry.save(target, table, known[name])
+                state.lift(target, table_stream(name))

@@ -1,0 +1,84 @@
+"""Changes to what a pipeline reads that must be done in step with its progress."""
+
+import contextlib
+from collections.abc import Callable
+
+from tieout.capture.connector.streams import first_stream
+from tieout.config import Config
+from tieout.kafka.cluster import Cluster
+from tieout.model.errors import ConfigError, TieoutError
+from tieout.model.retry import wait_until
+from tieout.pg.db import Database, source_of, target_of
+from tieout.pipeline import fence, inputs
+from tieout.store import progress, state
+
+_DRAIN_SECONDS = 60
+
+
+def repartition(config: Config, partitions: int, report: Callable[[str], None]) -> None:
+    """More partitions move keys, so no message may be on its way while they are added."""
+    if not config.captures:
+        raise ConfigError("This pipeline owns no topics. Repartition its publisher.")
+    cluster = Cluster(config)
+    topics = inputs.require_topics(config, cluster, config.own_topics)
+    if partitions <= (now := min(topic.partitions for topic in topics.values())):
+        raise ConfigError(f"The topics have {now} partitions, and Kafka can only add more. Give a higher number.")
+    with source_of(config) as source, source.locked("setup"):
+        target = target_of(config) if config.target else None
+        if target:
+            fence.wait(config, target, fence.request(source))  # most of any backlog drains with the connector running
+        stream = first_stream(config, source)
+        stream.stop()
+        try:
+            _drain(config, cluster, target)
+            report("stop the connector, and drain the topics")
+            with target.locked(inputs.LOCK) if target else contextlib.nullcontext():
+                for name, topic in topics.items():
+                    if topic.partitions < partitions:
+                        cluster.widen(name, partitions)
+                    if target:
+                        inputs.follow(cluster, target, cluster.topics([name])[name])
+            stream.aim_markers(cluster)
+            report(f"give {' and '.join(topics)} {partitions} partitions")
+        finally:
+            stream.start(cluster)
+            if target:
+                target.close()
+        report("start the connector")
+
+
+def _drain(config: Config, cluster: Cluster, target: Database | None) -> None:
+    ends = cluster.ends(cluster.topics(config.own_topics).values())
+
+    def behind() -> list[str]:
+        rows = progress.read(target) if target else []
+        ours = any(row.next_offset < ends.get((row.topic, row.partition), 0) for row in rows)
+        return [config.name] * ours + list(cluster.unread(ends))
+
+    if not wait_until(lambda: not behind(), _DRAIN_SECONDS, 0.2):
+        raise TieoutError(
+            f"Nothing was changed: {', '.join(behind())} has not read to the end. Start its consumer, and try again."
+        )
+
+
+def rewind(config: Config) -> list[str]:
+    """Forget which events were handled, and read them again from the oldest that Kafka has."""
+    cluster = Cluster(config)
+    names = [config.events_topic] * config.captures + config.subscribed_topics + list(config.outbox_topics)
+    with target_of(config) as target, target.transaction():
+        state.read(target)
+        if fence.consumers(target):
+            raise TieoutError("A consumer of this pipeline is running. Stop it first.")
+        target.run("truncate @.inbox, @.unhandled")
+        target.run("delete from @.held where stream like 'aggregate %'")
+        target.run("update @.pipeline set inbox_horizon = null")
+        starts = []
+        for topic in inputs.require_topics(config, cluster, names).values():
+            progress.forget(target, topic.name)
+            inputs.follow(cluster, target, topic)
+            expired = sum(cluster.starts([topic]).values())
+            starts.append(
+                f"read {topic.name} from its start"
+                + (f"; its first {expired:,} records have expired" if expired else "")
+            )
+    return starts

@@ -1,0 +1,1 @@
+"""What an operator can look at. Nothing here changes a pipeline."""

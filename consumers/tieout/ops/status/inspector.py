@@ -1,0 +1,228 @@
+"""Asks every service, and puts together a pipeline's status."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import psycopg
+
+from tieout.capture import watch
+from tieout.capture.connector import settings as connector
+from tieout.capture.trigger import published, relay
+from tieout.config import Config
+from tieout.guards import copies, hazards, identity
+from tieout.kafka.cluster import Cluster
+from tieout.model.errors import Gap, Outage, TieoutError, counted
+from tieout.model.messages import Partition
+from tieout.model.retry import summary, wait_until
+from tieout.ops.status import activity, disk
+from tieout.ops.status.report import (
+    SILENT_SECONDS,
+    PartitionStatus,
+    Status,
+    TableStatus,
+    age,
+    judge_heartbeat,
+    judge_target,
+)
+from tieout.pg.db import Database, source_of, target_of
+from tieout.pipeline import fence, inputs
+from tieout.reconcile import schedule
+from tieout.store import changelog, disk_usage, held, inbox, installation, progress, registry, state, verdicts
+from tieout.twoway import pair, resolution
+
+
+def gather(config: Config) -> Status:
+    with contextlib.closing(Inspector(config)) as other:
+        return other.status()
+
+
+class Inspector:
+    """Keeps its connections between looks. A service that is away becomes a problem, and the rest is still shown."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._source = source_of(config) if config.source else None
+        self._target = target_of(config) if config.target else None
+        self._cluster = Cluster(config) if config.kafka else None
+        self._back = Inspector(back) if (back := pair.back(config)) else None
+
+    def close(self) -> None:
+        if self._back:
+            self._back.close()
+        for db in filter(None, (self._source, self._target)):
+            db.close()
+
+    def status(self) -> Status:
+        config = self.config
+        now = Status(config.name, config.owner)
+        target, rows = None, []
+        if self._target:
+            with _reaching(now, "target"):
+                now.clock_skew["target"] = _skew(self._target)
+                rows = self._read_target(now, self._target)
+                target = self._target
+        if self._source:
+            with _reaching(now, "source"):
+                now.clock_skew["source"] = _skew(self._source)
+                if config.captures:
+                    self._read_source(now, self._source, target)
+                if target:
+                    identity.require(config, self._source, target)
+                    for schema in copies.find(config, self._source, target):
+                        now.add(f"copy {schema}", copies.trouble(schema))
+        if self._cluster:
+            with _reaching(now, "kafka"):
+                self._read_kafka(now, self._cluster, target, rows)
+        if config.has_connector:
+            with _reaching(now, "connect"):
+                for connect in connector.connects_of(config, patient=False):
+                    if now.connector in (None, "RUNNING"):
+                        now.connector = (found := connect.status()).state
+                        if found.state != "RUNNING":
+                            now.add("connector", connector.trouble(connect, found))
+        rows = [row for row in rows if row.topic not in config.unmarked_topics]
+        if rows:
+            judge_heartbeat(now, rows)
+        if self._back:
+            self._add_back(now, self._back)
+        return now
+
+    def _add_back(self, now: Status, other: "Inspector") -> None:
+        now.back = back = other.status()
+        for problem in back.problems:
+            if problem.key.startswith("conflict "):
+                now.add(f"{problem.key} back", problem.text)
+            elif not (problem.key in ("source", "target", "kafka", "connect") and not all(now.reachable.values())):
+                now.add(f"{problem.key} back", pair.reworded(problem.text))
+        if self.config.captures and self._source and self._target and other._source and not now.halts:
+            lag = max([1, *(partition.lag_seconds or 0 for partition in (*now.partitions, *back.partitions))])
+            skew = now.clock_skew.get("target", 0) - now.clock_skew.get("source", 0)
+            with contextlib.suppress(psycopg.Error, TieoutError):  # what is wrong has been said
+                now.contended = resolution.contended(self._source, self._target, other._source, lag, skew)
+
+    def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
+        _add_hazards(now, hazards.of_target(self.config, target))
+        if not (self.config.kafka or target.exists()):
+            raise TieoutError("Nothing has been reconciled yet. Run: tieout reconcile")
+        found = state.read(target)
+        for name, reason in found.unfit.items():
+            now.add(f"unverified {name}", f"{name} is unverified. {reason}")
+        now.missing, now.scheduled_at = found.missing, found.scheduled_at
+        now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
+        now.consumers = fence.consumers(target) if self.config.kafka else None
+        latest, replicas = verdicts.latest(target), registry.read(target)
+        now.tables = [
+            TableStatus(
+                r.name,
+                str(r.spec.target),
+                r.loaded or not self.config.kafka,
+                r.loaded_rows,
+                [*r.spec.unmapped, *r.unknown],
+                r.doubt,
+                None if r.cut_at else latest.get(r.name),
+                r.cut_at,
+                schedule.of_table(self.config.reconcile, r.spec).schedule
+                if r.spec.has_source and not r.cut_at
+                else "never",
+            )
+            for r in replicas.values()
+            if not r.spec.settings.pushes
+        ]
+        now.activity = activity.read(target, replicas)
+        judge_target(now)
+        for key, text in now.activity.problems(consuming=bool(now.consumers)):
+            now.add(key, text)
+        topics = registry.input_topics(target, self.config)
+        rows = [row for row in progress.read(target) if row.topic in topics]
+        now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
+        return rows
+
+    def _read_source(self, now: Status, source: Database, target: Database | None) -> None:
+        _add_hazards(now, hazards.of_source(self.config, source))
+        if health := installation.health(source):
+            if self.config.has_connector:
+                now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
+            now.hottest_keys = changelog.hottest_keys(source)
+            now.holdings = disk_usage.read(source, self.config.slot)
+            for key, text in disk.problems(now.holdings):
+                now.add(key, text)
+        if target:
+            watch.check_source(self.config, source, target)
+            for problem in watch.unseen_changes(source, target):
+                now.add(f"source {problem}", problem)
+        elif health is None:
+            now.add("source", "This pipeline is not set up in the source. Run: tieout setup")
+        elif missing := published.missing(self.config, source):
+            now.missing = missing
+            now.add("missing", f"{counted(missing, 'event')} never reached Kafka. Publish them with: tieout heal")
+        elif self.config.relays:
+            if (waiting := relay.oldest_waiting(source, self.config)) > SILENT_SECONDS:
+                now.add("behind", f"An event has waited {waiting:,.0f} s for the relay. Start it with: tieout run")
+        elif health.slot in (None, "lost"):
+            raise Gap(f"The replication slot is {now.slot}, so events are not being streamed. {inputs.HEAL}")
+
+    def _read_kafka(
+        self, now: Status, cluster: Cluster, target: Database | None, rows: list[progress.Progress]
+    ) -> None:
+        cluster.brokers()
+        ends = cluster.ends(cluster.topics({row.topic for row in rows}).values())
+        for partition, row in zip(now.partitions, rows, strict=True):
+            if (end := ends.get((row.topic, row.partition))) is not None:
+                partition.lag = max(0, end - row.next_offset)
+                partition.lag_seconds = age(now, row.reached_at) if partition.lag else 0
+        if target:
+            inputs.verify(self.config, cluster, target)
+            self._judge_foreign(now, target, ends)
+
+    def _judge_foreign(self, now: Status, target: Database, ends: dict[Partition, int]) -> None:
+        """With no heartbeat, an old last message may only mean a quiet topic. Then a consumer catches up at once."""
+        old = {
+            (p.topic, p.partition)
+            for p in now.partitions
+            if p.topic in self.config.unmarked_topics
+            and p.lag
+            and (p.lag_seconds is None or p.lag_seconds > SILENT_SECONDS)
+        }
+
+        def behind() -> list[str]:
+            return [
+                r.topic
+                for r in progress.read(target)
+                if (at := (r.topic, r.partition)) in old and r.next_offset < ends[at]
+            ]
+
+        if old and not wait_until(lambda: not behind(), 2 if now.consumers else 0) and (topics := behind()):
+            remedy = (
+                "See the consumers' logs, or start more of them."
+                if now.consumers
+                else "Start a consumer with: tieout run"
+            )
+            now.add("behind", f"The target is behind on {topics[0]}. {remedy}")
+
+
+@contextlib.contextmanager
+def _reaching(now: Status, service: str) -> Iterator[None]:
+    now.reachable[service] = True
+    try:
+        yield
+    except Gap as gap:
+        if all(halt.cause != str(gap) for halt in now.halts):
+            now.add("halt pipeline", str(gap))
+    except TieoutError as error:
+        now.reachable[service] = not isinstance(error, Outage)
+        now.add(service, str(error))
+    except psycopg.Error as error:
+        now.reachable[service] = not isinstance(error, psycopg.OperationalError)
+        now.add(service, f"The {service} cannot be read: {summary(error)}. Check it with: tieout doctor")
+
+
+def _add_hazards(now: Status, texts: Iterator[str]) -> None:
+    for text in texts:
+        now.add(f"hazard {text}", text)
+
+
+def _skew(db: Database) -> float:
+    db.run("select")  # connect first, so that only a round trip is timed
+    before, theirs, after = datetime.now(UTC), db.value("select clock_timestamp()"), datetime.now(UTC)
+    return float((theirs - (before + (after - before) / 2)).total_seconds())

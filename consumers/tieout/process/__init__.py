@@ -1,1 +1,0 @@
-"""Commands, their replies, and the mediator."""

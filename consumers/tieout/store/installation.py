@@ -1,0 +1,128 @@
+"""Inspects what outbox_sql/ puts in the source."""
+
+import time
+from datetime import datetime
+
+import msgspec
+
+from tieout.model.tables import Settings, Shape, Table
+from tieout.pg import catalog
+from tieout.pg.catalog import Relation
+from tieout.pg.db import Database, quote
+
+
+class Captured(msgspec.Struct):
+    table_name: str
+    source: str  # the table's present name, as tieout.toml would give it
+    firing: bool
+    storage: str
+    key: tuple[str, ...] | None = None
+    kept: list[str] | None = None  # the only columns that are sent
+    own: list[str] | None = None  # of a table that both sides write
+
+    def sends(self, settings: Settings, shape: Shape, key: tuple[str, ...]) -> bool:
+        """Whether the triggers send just what a table with these settings should."""
+        return self.firing and (self.key, self.kept, self.own) == (key, *kept_and_own(settings, shape))
+
+
+def kept_and_own(settings: Settings, shape: Shape) -> tuple[list[str] | None, list[str] | None]:
+    return shape.names if settings.exclude or settings.owners else None, settings.owned(
+        "source"
+    ) if settings.owners else None
+
+
+class Health(msgspec.Struct):
+    identity: str  # changes when the source is restored, promoted or replaced
+    installation: str
+    version: int
+    fence: int
+    now: datetime
+    slot: str | None  # its wal_status
+    streaming: bool
+    wal_bytes: int
+
+
+def slot_status(db: Database, slot: str) -> str | None:
+    ours = "slot_name = $1 and database = current_database()"
+    return next(
+        iter(db.column(f"select coalesce(wal_status, 'lost') from pg_replication_slots where {ours}", slot)), None
+    )
+
+
+def published(db: Database, shape: Shape) -> Captured | None:
+    """What `captured` is to a table with triggers, for one that is read from the log."""
+    storage = db.value(
+        """select md5(concat(r.oid, (select string_agg(concat(oid, ':', relfilenode), ',' order by oid) from pg_class
+                                     where oid in (select prrelid union select relid from pg_partition_tree(prrelid)))))
+           from @.pipeline join pg_publication p on pubname = slot || '__wal' join pg_publication_rel r
+             on prpubid = p.oid
+           where prrelid = to_regclass($1)""",
+        catalog.qualified(shape),
+    )
+    return Captured("", str(shape), True, storage) if storage else None
+
+
+def capture_of(db: Database, table: Table, known: list[Captured]) -> Captured | None:
+    return published(db, table.source) if table.settings.kind == "wal" else triggers_of(table.name, table.source, known)
+
+
+def shaped_now(db: Database | None, settings: Settings) -> int:
+    """What `Table.shaped_at` is for columns as they are now."""
+    return next_version(db) if db and settings.kind == "trigger" else time.time_ns() // 1_000_000
+
+
+def captured(db: Database) -> list[Captured]:
+    if not db.exists():
+        return []
+    return db.structs(
+        Captured,
+        """select coalesce(table_name, '') as table_name, firing, storage, key, kept, to_json(t) -> 'own' as own,
+                  case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
+           from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
+    )
+
+
+def locate(db: Database, name: str, settings: Settings, known: list[Captured]) -> Relation:
+    """The table of this name or, if its owner has renamed it, the one that has its triggers."""
+    renamed = next((table.source for table in known if table.table_name == name), name)
+    return catalog.find(db, name, views=settings.kind == "poll") or catalog.require(db, renamed)
+
+
+def triggers_of(name: str, shape: Shape, known: list[Captured]) -> Captured | None:
+    wanted = (name, (shape.schema, shape.name))
+    return next((table for table in known if (table.table_name, catalog.split(table.source)) == wanted), None)
+
+
+def health(db: Database) -> Health | None:
+    """None if the pipeline is not installed."""
+    if not db.exists():
+        return None
+    return db.structs(
+        Health,
+        """select concat_ws('/', (pg_control_system()).system_identifier, left(pg_walfile_name(pg_current_wal_lsn()),
+           8), id)
+                      as identity,
+                  id::text as installation, (select last_value from @.versions) as version,
+                  (select last_value from @.fences) as fence, clock_timestamp() as now, wal_status as slot,
+                  coalesce(active, false) as streaming,
+                  (select coalesce(pg_current_wal_lsn() - min(restart_lsn), 0)::bigint from pg_replication_slots
+                   where slot_name in (slot, slot || '__wal')) as wal_bytes
+           from @.pipeline left join pg_replication_slots on slot_name = slot and database = current_database()""",
+    )[0]
+
+
+def next_version(db: Database) -> int:
+    return int(db.value("select nextval($1)", quote(db.schema, "versions"))) if db.exists() else 0
+
+
+def login(db: Database) -> dict[str, str]:
+    """How we reached the source, with what libpq took from the environment and ~/.pgpass."""
+    info = db.conn.info
+    found = {
+        "host": info.host,
+        "port": str(info.port),
+        "dbname": info.dbname,
+        "user": info.user,
+        "password": info.password,
+    }
+    return found | {key: value for key, value in info.get_parameters().items() if key in ("sslmode", "sslrootcert")}

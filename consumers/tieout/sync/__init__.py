@@ -1,1 +1,0 @@
-"""Sinks, for a side that is an API."""

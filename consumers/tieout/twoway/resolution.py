@@ -1,0 +1,187 @@
+"""Writes by a side that does not own the field: listing them, and a person's decision on each.
+
+Each direction logs its own source's trespasses in its own target. Odd ids are the source's, and even ones the target's.
+"""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal
+from uuid import uuid4
+
+import msgspec
+from msgspec import Struct
+
+from tieout.apply.images import Prepared
+from tieout.config import Config
+from tieout.model.errors import ConfigError, TieoutError, nearest
+from tieout.model.messages import NO_IMAGE, Change
+from tieout.model.tables import Settings
+from tieout.pg.arrays import array
+from tieout.pg.db import Database, target_of
+from tieout.reconcile.table import Reconciler
+from tieout.store import changelog, queue, registry, state
+from tieout.store.registry import Replica
+from tieout.twoway import pair, pushes
+
+Resolution = Literal["restore", "accept", "dismiss"]
+
+_KEYS_AT_ONCE = 500
+
+
+class Conflict(Struct):
+    id: int
+    side: Literal["source", "target"]  # the one that wrote; the names below are its own
+    table: str
+    key: list[str]
+    field: str  # empty for the row itself
+    action: str
+    value: str | None  # for an insert, the row as JSON
+    owner_value: str | None
+    actor: str | None
+    at: datetime
+    resolution: str | None
+    resolved_by: str | None
+    resolved_at: datetime | None
+
+
+def _logs(config: Config) -> Iterator[tuple[Config, Database]]:
+    if config.is_back:
+        raise ConfigError("The conflicts of both directions are in one list. Leave out --back.")
+    if len(directions := pair.both(config)) == 1:
+        raise ConfigError("No table has `owners`, so there can be no conflict.")
+    for direction in directions:
+        with target_of(direction) as db:
+            state.read(db)
+            yield direction, db
+
+
+def _select(direction: Config, db: Database, condition: str, *parameters: Any) -> list[Conflict]:
+    id, side = ("id * 2", "target") if direction.is_back else ("id * 2 - 1", "source")
+    columns = (
+        "table_name as table, key, field, action, value, owner_value, actor, at, resolution, resolved_by, resolved_at"
+    )
+    return db.structs(
+        Conflict, f"select {id} as id, '{side}' as side, {columns} from @.conflicts c where {condition}", *parameters
+    )
+
+
+def lines(config: Config, table: str | None = None, *, resolved: bool = False, limit: int = 50) -> list[Conflict]:
+    """The open ones, or the resolved, latest first. `table` may be either side's name for it."""
+    names = [n for name, t in config.tables.items() if table in (name, t.target) for n in (name, t.target or name)]
+    if table is not None and not names:
+        known = [n for name, t in config.tables.items() if t.owners for n in (name, t.target or name)]
+        raise ConfigError(f"No two-way table is called {table!r}.{nearest(table, known)}")
+    wanted = (
+        f"resolution is {'not ' * resolved}null and ($1 or table_name = any ($2::text[])) order by c.id desc limit $3"
+    )
+    found = [one for log in _logs(config) for one in _select(*log, wanted, table is None, array(names), limit)]
+    return sorted(found, key=lambda one: one.at, reverse=True)[:limit]
+
+
+def conflict(config: Config, id: int) -> Conflict:
+    return _by_ids(config, [id])[0]
+
+
+def _by_ids(config: Config, ids: Sequence[int]) -> list[Conflict]:
+    found = []
+    for direction, db in _logs(config):
+        found += _select(direction, db, "c.id = any ($1::bigint[]) order by c.id", _local(direction, ids))
+    for id in set(ids) - {one.id for one in found}:
+        raise ConfigError(f"There is no conflict {id}. See those that there are: tieout conflicts list")
+    return found
+
+
+def _local(direction: Config, ids: Sequence[int]) -> str:
+    return array([(id + 1) // 2 for id in ids if id % 2 != direction.is_back])
+
+
+def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> int:
+    """Restore the owner's present value on the other side, accept the logged one on the owner's, or only close it."""
+    found = _by_ids(config, ids)
+    for one in found:
+        if one.resolution:
+            raise ConfigError(f"Conflict {one.id} is resolved already: {one.resolution}, by {one.resolved_by}.")
+    for direction, db in _logs(config):
+        ours = [one for one in found if (one.side == "target") == direction.is_back]
+        if how == "restore":
+            _restore(config, direction, db, ours)
+        with db.transaction():
+            closed = db.run(
+                """update @.conflicts set resolution = $2, resolved_by = $3, resolved_at = now()
+                   where id = any ($1::bigint[]) and resolution is null""",
+                *(_local(direction, ids), how, f"{who} as {db.conn.info.user}"),
+            )
+            if closed.rowcount != len(ours):
+                raise TieoutError("Someone else has just resolved one of these. See: tieout conflicts list")
+            replicas = registry.read(db)
+            for one in ours if how == "accept" else ():
+                _accept(direction, db, replicas.get(one.table) or registry.require(db, one.table), one)
+    return len(found)
+
+
+def _restore(config: Config, direction: Config, db: Database, conflicts: list[Conflict]) -> None:
+    """It is a repair of those rows, from the owner's side. With a sink, one direction repairs both ways."""
+    by_table = defaultdict(list)
+    for one in conflicts:
+        by_table[one.table].append(one)
+    for name, group in by_table.items():
+        table = registry.require(db, name).spec
+        if table.settings.kind == "poll" and not all(one.field for one in group):
+            raise ConfigError(
+                "We cannot create or delete that row for you. Do it in the source, and then use --dismiss."
+            )
+        across = table.settings.kind != "poll"
+        mender = next(other for other in pair.both(config) if (other.is_back != direction.is_back) == across)
+        with contextlib.closing(Reconciler(mender, threading.Event())) as reconciler:
+            theirs = registry.require(reconciler.target, table.name_across if across else name).spec
+            places = [(table.target_key if across else table.key).index(column) for column in theirs.key]
+            keys = sorted({tuple(one.key[place] for place in places) for one in group if one.key})
+            lots = [keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)]
+            for lot in lots if all(one.key for one in group) else [[]]:  # a TRUNCATE has no key
+                if not (verdict := reconciler.mend(theirs.name, lot)).is_good:
+                    raise TieoutError(f"The owner's value could not be restored. {verdict.summary}")
+
+
+def _accept(direction: Config, db: Database, replica: Replica, one: Conflict) -> None:
+    """An ordinary write on the owner's side, which its capture then sends on."""
+    table, key = replica.spec, tuple(one.key)
+    if one.action == "truncate":
+        raise ConfigError("A TRUNCATE is not accepted from here. Run it on the owner's side, and then use --dismiss.")
+    values = msgspec.json.decode(one.value or "{}") if one.action != "update" else {one.field: one.value}
+    if table.settings.pushes:
+        action = "create" if one.action == "insert" else one.action
+        queue.add(
+            db.beside(direction.partner.state_schema),
+            table.settings.sink or "",
+            [(uuid4(), *pushes.call(table, action, key, values))],
+        )
+        return
+    if one.action != "delete" and replica.projection.lacks(db, [key])[0] != (one.action == "insert"):
+        fate = "has that row already" if one.action == "insert" else "no longer has that row"
+        raise ConfigError(f"Conflict {one.id} cannot be accepted: the owner {fate}. Use --restore or --dismiss.")
+    image = values | dict(zip(table.key, key, strict=True))
+    mapping = {copy: origin for copy, origin in table.mapping.items() if set(table.inputs([copy])) <= image.keys()}
+    plain = msgspec.structs.replace(replica, spec=msgspec.structs.replace(table, settings=Settings(), mapping=mapping))
+    plain.projection.heeds_triggers = True
+    raw = NO_IMAGE if one.action == "delete" else msgspec.Raw(msgspec.json.encode(image))
+    prepared = Prepared(plain, [Change(1, "change", table.name, key, raw=raw)])
+    plain.projection.write(db, prepared.rows(prepared.changes))
+
+
+def contended(source: Database, target: Database, back: Database, window: float, skew: float) -> int:
+    """How many keys both sides have lately changed within `window` seconds of each other.
+
+    It is only a gauge, so it may go by the clocks. `back` is the target's capture, whose clock is `skew` ahead.
+    """
+    tables = {name: replica.spec for name, replica in registry.read(target).items() if replica.spec.settings.owners}
+    theirs, found = defaultdict(list), set()
+    for name, key, at in changelog.recent_edits(back):
+        theirs[name, frozenset(key)].append(at - timedelta(seconds=skew))
+    for name, key, at in changelog.recent_edits(source) if theirs else ():
+        others = theirs.get((tables[name].name_across, frozenset(key)), ()) if name in tables else ()
+        if any(abs((at - other).total_seconds()) <= window for other in others):
+            found.add((name, key))
+    return len(found)
