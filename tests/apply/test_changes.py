@@ -7,7 +7,8 @@ import pytest
 
 from tieout.capture.sql import rows as postgres
 from tieout.model.errors import ConfigError, Halt
-from tieout.ops.dlq import letters as dlq
+from tieout.ops.dlq import replays
+from tieout.store import dead_letters
 
 
 def scramble(direct, records, rng):
@@ -219,8 +220,8 @@ def test_a_bad_change_is_parked_alone_and_its_replay_never_undoes_a_newer_one(p,
     p.source("update t set n = 5 where id = 7")
     direct.apply()
     p.target("alter table t drop constraint positive")
-    assert dlq.preview(direct.config, direct.target, dlq.Selection()).superseded == [1]
-    assert dlq.replay(direct.config, direct.app, dlq.Selection(), "me").still_held == 0
+    assert replays.preview(direct.config, direct.target, dead_letters.Selection()).superseded == [1]
+    assert replays.replay(direct.config, direct.app, dead_letters.Selection(), "me").still_held == 0
     p.assert_agrees("t")
 
 
@@ -297,7 +298,7 @@ def test_a_changes_image_can_be_edited_and_its_version_cannot(p, direct):
     direct.setup("[tables.t]")
     p.source("insert into t values (1, 'long')")
     direct.apply()
-    newer = dlq.letter(direct.target, 1).value.replace('"version":', '"version":9')
+    newer = dead_letters.letter(direct.target, 1).value.replace('"version":', '"version":9')
     assert "only a change's image" in p.cli("dlq", "edit", 1, "--value", newer, status=2)
     p.cli("dlq", "edit", "--table", "t", "--set", '{"code": "ok"}')
     p.cli("dlq", "replay", 1)

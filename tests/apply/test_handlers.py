@@ -15,8 +15,8 @@ import pytest
 import tieout
 from tieout.model.errors import Halt
 from tieout.model.messages import StoredRecord
-from tieout.ops.dlq import letters as dlq
-from tieout.store import state
+from tieout.ops.dlq import replays
+from tieout.store import dead_letters, state
 
 
 @pytest.fixture
@@ -56,15 +56,15 @@ def test_a_parked_keys_later_events_wait_and_then_follow_in_order(p, direct, app
     assert done(p) == [n for n in range(300) if n not in (100, 150, 200, 250)]
     assert calls.pop(100) == 3
     assert max(calls.values()) <= 2
-    letter = dlq.letter(direct.target, 1)
+    letter = dead_letters.letter(direct.target, 1)
     assert (letter.error, letter.value, letter.waiting) == ("ValueError: cannot do 100", "100", [2, 3, 4])
     assert "raise ValueError" in letter.traceback
 
     direct.config = p.configure(top='owner = "x"', handlers="").config
     broken = {200}
-    assert dlq.replay(direct.config, app, dlq.Selection(), "me").still_held == 2
+    assert replays.replay(direct.config, app, dead_letters.Selection(), "me").still_held == 2
     assert p.target(f"select id, state from {p.state}.held order by id") == [(3, "dead"), (4, "waiting")]
-    dlq.discard(direct.config, app, dlq.Selection((3,)), "me", "a test payment")
+    replays.discard(direct.config, app, dead_letters.Selection((3,)), "me", "a test payment")
     direct.apply(records)
     assert (done(p)[-3:], len(done(p)), p.held()) == ([100, 150, 250], 299, [])
 
@@ -241,7 +241,7 @@ def test_change_handlers_see_every_change_once_and_in_order(p, direct, app):
     p.source("delete from t where id = 1")
     direct.apply(direct.take() + first[:2])
     assert (done(p), p.held()) == ([1, 2], [("dead", "1"), ("waiting", "1")])
-    dlq.replay(p.configure("[tables.t]", handlers="").config, app, dlq.Selection(), "me")
+    replays.replay(p.configure("[tables.t]", handlers="").config, app, dead_letters.Selection(), "me")
     assert done(p) == [1, 2, 100, None]
     p.assert_agrees("t")
 

@@ -7,10 +7,11 @@ import pytest
 from tests.decode import built
 from tests.support.registry import as_avro
 from tests.support.topics import Topic
+from tieout.cli.dlq import dlq
 from tieout.model.errors import Halt
 from tieout.model.messages import StoredRecord
 from tieout.ops.dlq import edits
-from tieout.ops.dlq import letters as dlq
+from tieout.store import dead_letters
 
 SECRET = "4111-1111"
 TABLE = "create table docs (id text primary key, note text constraint short check (length(note) < 9))"
@@ -59,7 +60,7 @@ def test_no_dead_letter_trail_archive_or_log_has_it_and_replay_still_works(p, to
 
     db = topic.applier.db
     with db.transaction():
-        dlq.discard_in(db, dlq.Selection(key=""), "us", "They cannot be read")
+        dlq.discard_in(db, dead_letters.Selection(key=""), "us", "They cannot be read")
     p.target(f"alter table docs drop constraint short; update {p.state}.held set state = 'waiting'")
     topic.release()
     assert (topic.rows(), p.held()) == ([("a", "fine"), ("b", "much too long")], [])
@@ -73,7 +74,7 @@ def test_setup_takes_it_out_of_what_was_stored_before_and_an_edit_cannot_put_it_
 
     def edit():
         again = edits.replace_with(row("a", "still too long").value())
-        edits.edit(p.config, topic.applier.db, dlq.Selection(key="a"), again, "us", dry_run=False)
+        edits.edit(p.config, topic.applier.db, dead_letters.Selection(key="a"), again, "us", dry_run=False)
 
     edit()
     p.target(f"truncate {p.state}.ledger_1")

@@ -3,7 +3,8 @@
 import pytest
 
 import tieout
-from tieout.ops.dlq import letters as dlq
+from tieout.ops.dlq import replays
+from tieout.store import dead_letters
 
 
 def note(message, tx):
@@ -19,7 +20,7 @@ def seen(p):
 
 
 def replay(direct, app):
-    return dlq.replay(direct.config, app, dlq.Selection(), "me").still_held
+    return replays.replay(direct.config, app, dead_letters.Selection(), "me").still_held
 
 
 @pytest.fixture

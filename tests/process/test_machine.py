@@ -29,7 +29,7 @@ def answer(machine, command, outcome="done", payload=b'"so"'):
 
 
 def order(machine, what):
-    sent = machine.one.awaited or machine.one.doubt
+    sent = machine.one.awaited or machine.one.unanswered
     machine.hear(Route("shop", correlation(machine.one.id, "", False), None, sent and sent.id, what), b'"someone"')
 
 

@@ -12,7 +12,7 @@ from tieout.apply.release import Releaser
 from tieout.capture import load, watch
 from tieout.kafka.records import decode
 from tieout.pg.db import source_of, target_of
-from tieout.store import changelog
+from tieout.store import changelog, outbox
 from tieout.telemetry.traces import Tracer
 
 
@@ -44,7 +44,7 @@ class Direct:
         self._version = max([self._version, *(version for _, version in places)])
         self._seq = max([self._seq, *(seq for _, seq in events)])
         changes = changelog.change_records(self.source, self.config, places) if places else []
-        return changes + changelog.event_records(self.source, self.config, [event_id for event_id, _ in events])
+        return changes + outbox.records(self.source, self.config, [event_id for event_id, _ in events])
 
     def apply(self, records=None):
         batch = Batch(decode(self.take() if records is None else records)).prepare(self.applier.replicas)

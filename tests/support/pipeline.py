@@ -20,7 +20,7 @@ from tieout.ops.setup.install import set_up
 from tieout.ops.status import inspector
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.pipeline import fence
-from tieout.store import ddl
+from tieout.store import beats, ddl
 from tieout.twoway import pair
 
 for variable in [name for name in os.environ if name.startswith("OTEL_")]:
@@ -180,7 +180,7 @@ class Pipeline:
         for direction in pair.both(config):
             with source_of(direction) as source, target_of(direction) as target:
                 eventually(lambda: not load.pending(target))
-                fence.wait(direction, target, fence.request(source), expect_consumer=True)
+                fence.wait(direction, target, beats.fence(source), expect_consumer=True)
 
     def emit(self, *events):
         """Each event is (aggregate, key, type, payload). They share one transaction."""

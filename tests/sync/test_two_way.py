@@ -142,8 +142,8 @@ def test_the_owner_of_the_rows_decides_whether_one_exists(p, owner):
     p.target("delete from badge where id = 4; insert into badge values (4)")
     p.drain(status=1)
     assert p.source.texts("badge") == p.target.texts("badge") == (["(5)"] if owner == "source" else ["(4)", "(5)"])
-    trespasses = [("target", "delete"), ("target", "insert")] if owner == "source" else [("source", "delete")]
-    assert [(side, action) for side, _, action, *_ in logged(p)] == trespasses
+    found = [("target", "delete"), ("target", "insert")] if owner == "source" else [("source", "delete")]
+    assert [(side, action) for side, _, action, *_ in logged(p)] == found
     assert written(p) == [1, 2]
 
     other = p.target if owner == "source" else p.source
@@ -181,7 +181,7 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
     p.configure(INVOICES, top='owner = "tests"', stream=KAFKA + '"group.instance.id" = "one"', relay=True)
     consumer = p.start()
     p.sync()
-    trespasses, stop = [], threading.Event()
+    found, stop = [], threading.Event()
 
     def edit(db, side, statements, seed):
         chance, number = random.Random(seed), 100 * seed
@@ -190,7 +190,7 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
                 statement, trespass = chance.choices(list(statements), list(statements.values()))[0]
                 key, number = chance.randrange(1, 13), number + 1
                 if conn.execute(statement.format(key=key, n=number)).rowcount and trespass:
-                    trespasses.append((side, str(key), trespass))
+                    found.append((side, str(key), trespass))
 
     accounting = {
         ("update invoices set vat = {n} where id = {key}", None): 20,
@@ -219,7 +219,7 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
             writer.join()
     for _ in range(2):
         p.sync()
-    assert sorted(trespasses) == [entry[:3] for entry in logged(p)] != []
+    assert sorted(found) == [entry[:3] for entry in logged(p)] != []
     resolution.resolve(p.config, [one.id for one in resolution.lines(p.config, limit=10**6)], "restore", "a test")
     for _ in range(2):
         p.sync()

@@ -11,7 +11,7 @@ import psycopg
 from tieout.apply.batch import IMAGE_GONE, Batch
 from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
-from tieout.apply.transaction import Again, Mode, Suspicion, Transaction
+from tieout.apply.transaction import Again, Mode, Precautions, Transaction
 from tieout.capture.debezium import ordering
 from tieout.config import Config
 from tieout.handlers.app import App
@@ -20,10 +20,8 @@ from tieout.kafka import records
 from tieout.model.errors import BadMessage, Drift, Halt, StandingHalt
 from tieout.model.messages import Change, Message, RawEvent, Record
 from tieout.model.retry import is_outage, summary
-from tieout.pg import reactions
-from tieout.pg.arrays import arrays
 from tieout.pg.db import target_of
-from tieout.store import archive, held, markers, progress, registry, state
+from tieout.store import archive, held, markers, progress, registry, situation, state
 from tieout.store.registry import Replica
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import UNTRACED, Trace
@@ -32,31 +30,9 @@ from tieout.twoway.writers import SharedWriter
 log = logging.getLogger(__name__)
 
 # Outside our own transactions nothing can be written, so a handler that ends one cannot leave effects behind.
-# The offsets are committed on the strength of our COMMIT, so it must reach the disk whatever the server's default.
 _SESSION = {"default_transaction_read_only": "on", "statement_timeout": "0", "idle_session_timeout": "0"}
-# Our statements look rows up by key. Left to its statistics, the planner may scan a table that has since grown.
-_BY_KEY = {
-    "enable_seqscan": "off",
-    "enable_hashjoin": "off",
-    "enable_mergejoin": "off",
-    "enable_memoize": "off",
-    "plan_cache_mode": "force_generic_plan",
-}
-_PLAN_BY_KEY = "".join(f"set_config('{name}', '{value}', true), " for name, value in _BY_KEY.items())
 _SMALL_BATCH = 300
-_WARY_BATCHES = 20
-_PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
-_TRIGGERED = f"""
-select array_agg(name) from unnest($1::text[], $2::name[], $3::name[]) as replica (name, schema, relation)
-where (select {reactions.has_triggers("c.oid")} from pg_class c
-       where relname = relation and relnamespace = (select oid from pg_namespace where nspname = schema))
-"""
-_SITUATION = """
-select (select json_object_agg(name, array[revision, floor]) from @.tables where name = any ($1::text[])),
-       (select json_object_agg(stream, cause) from @.halts), inbox_horizon, exists (select from @.held), ({}),
-       {}set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
-from @.pipeline
-"""
+_BATCHES_WITH_SAVEPOINTS = 20
 
 
 def report_new_columns(table: str, names: Sequence[str]) -> None:
@@ -79,7 +55,7 @@ class Applier:
         self.halted_here: set[str] = set()  # streams that this process's own code has halted
         self._policy = Policy(config)
         self._reported: set[tuple[str, str]] = set()
-        self._wary = 0  # batches still to write under savepoints, because one has failed
+        self._savepoint_batches = 0  # batches still to write under savepoints, because one has failed
 
     def __enter__(self) -> Self:
         return self
@@ -89,9 +65,7 @@ class Applier:
 
     def refresh(self) -> None:
         """Learn of tables that set-up has added, changed or removed."""
-        if self.db.value("select coalesce(sum(revision), 0) from @.tables") != sum(
-            r.revision for r in self.replicas.values()
-        ):
+        if registry.revision(self.db) != sum(r.revision for r in self.replicas.values()):
             self._reload()
 
     def _reload(self) -> None:
@@ -118,35 +92,39 @@ class Applier:
                     markers.add(tx.db, ours)
             self.write(tx, batch, exclusive=not batch.steps)
 
-        careful = self._wary > 0 and len(batch.messages) > _SMALL_BATCH
-        tx = self.transact("stream", work, trace, careful=careful)
-        self._wary = _WARY_BATCHES if tx.holds or tx.suspicion.careful != careful else self._wary - 1
+        savepoints = self._savepoint_batches > 0 and len(batch.messages) > _SMALL_BATCH
+        tx = self.transact("stream", work, trace, savepoints=savepoints)
+        self._savepoint_batches = (
+            _BATCHES_WITH_SAVEPOINTS
+            if tx.holds or tx.precautions.savepoints != savepoints
+            else self._savepoint_batches - 1
+        )
         return tx
 
     def transact(
-        self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED, *, careful: bool = True
+        self, mode: Mode, work: Callable[[Transaction], None], trace: Trace = UNTRACED, *, savepoints: bool = True
     ) -> Transaction:
         """Run `work` and commit. It runs again if a failure took the whole transaction with it."""
-        suspicion = Suspicion(careful)
+        precautions = Precautions(savepoints)
         while True:
-            tx = Transaction(self.db, mode, self._policy.copy(), suspicion, trace)
+            tx = Transaction(self.db, mode, self._policy.copy(), precautions, trace)
             commit_began = 0
             try:
                 with self.db.transaction():
                     work(tx)
                     commit_began = time.time_ns()
             except Again:
-                suspicion.careful = True
+                precautions.savepoints = True
             except TransactionEnded:
                 self.db.close()  # its session is in a state that we did not choose
             except psycopg.Error as error:
                 if not commit_began or is_outage(error):
                     raise
-                if suspicion.deferred:
+                if precautions.check_deferred:
                     raise Halt(
                         f"The target refuses to commit: {summary(error)}. Mend the cause and restart."
                     ) from error
-                suspicion.deferred = True
+                precautions.check_deferred = True
             else:
                 tx.trace.committed(commit_began, tx.counts)
                 self._policy = tx.policy.settle()
@@ -160,9 +138,7 @@ class Applier:
             registry.lock(tx.db, tables, {*exclusive, *loose})
         shapes = [(name, r.spec.target.schema, r.spec.target.name) for name in tables if (r := self.replicas.get(name))]
         shapes += [(name, "", "") for name in tables if name not in self.replicas]
-        known, halts, tx.inbox_horizon, tx.any_held, triggered, *_ = tx.db.rows(
-            _SITUATION.format(_TRIGGERED, _PLAN_BY_KEY * bool(tables)), *arrays(shapes, 3)
-        )[0]
+        known, halts, tx.inbox_horizon, tx.any_held, triggered = situation.read(tx.db, shapes)
         tx.halts = halts or {}
         tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
         revisions = {name: replica.revision for name, replica in self.replicas.items()}
@@ -197,7 +173,7 @@ class Applier:
         handled: list[RawEvent | Change] = [*self._changes_with_handlers(tx, batch), *batch.events]
         if handled:
             if tables:
-                tx.db.run(_PLAN_FREELY)
+                situation.plan_freely(tx.db)
             HandlerRunner(tx, self.app, self.config).run(handled)
         if tx.holds and tx.mode != "repair":
             order = {id(message): place for place, message in enumerate(batch.messages)}

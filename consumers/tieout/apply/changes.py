@@ -62,7 +62,7 @@ class TableWriter:
 
         def attempt(_: list[Change]) -> None:
             self.replica.projection.truncate(tx.db, truncate.version)
-            tx.db.run("update @.tables set floor = $2 where name = $1", name, truncate.version)
+            registry.note_truncate(tx.db, name, truncate.version)
             tx.floors[name] = truncate.version
 
         if self._from_log and (self.stream in tx.halts or self._truncates_anew(truncate)):
@@ -161,7 +161,9 @@ class TableWriter:
             for change, lacks, version in zip(partial, lacking, versions, strict=True):
                 if lacks and change.version >= max(floor, version or 0):
                     self.tx.fail(dead_letter(change, BadMessage(_NO_BASE)))
-                    registry.doubt(self.tx.db, self.replica.name, "a change came without one of its large values")
+                    registry.mark_unverified(
+                        self.tx.db, self.replica.name, "a change came without one of its large values"
+                    )
                     dropped.add(id(change))
         return [change for change in readable if id(change) not in dropped]
 
@@ -229,12 +231,12 @@ class TableWriter:
 
     def _try(self, attempt: Attempt, changes: list[Change]) -> Exception | None:
         try:
-            with self.tx.db.savepoint() if self.tx.suspicion.careful else contextlib.nullcontext():
+            with self.tx.db.savepoint() if self.tx.precautions.savepoints else contextlib.nullcontext():
                 attempt(changes)
         except (psycopg.Error, *UNFIT) as error:
             if is_outage(error):
                 raise
-            if not self.tx.suspicion.careful:
+            if not self.tx.precautions.savepoints:
                 raise Again from error
             return error
         return None

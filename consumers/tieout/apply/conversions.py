@@ -2,6 +2,7 @@
 
 from tieout.model.tables import INTEGERS, NUMBERS, Column
 from tieout.pg.db import literal
+from tieout.store.state import MISFIT
 
 
 def narrows(source: Column, target: Column) -> bool:
@@ -28,5 +29,5 @@ def fitted(value: str, text: str, source: Column, target: Column) -> str:
         changed = f"{stored} <> {value}"
     else:
         return value
-    refusal = f"@.misfit({literal(target.name)}, {text}, {literal(target.sized)})::{target.base}"
+    refusal = f"{MISFIT}({literal(target.name)}, {text}, {literal(target.sized)})::{target.base}"
     return f"case when {changed} then {refusal} else {value} end"

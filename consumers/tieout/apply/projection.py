@@ -12,12 +12,11 @@ from tieout.model.tables import Table
 from tieout.pg import reactions
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
-from tieout.pg.db import Database, literal, quote, quote_all
+from tieout.pg.db import Database, quote, quote_all
+from tieout.pg.row_sql import image_of, live
 from tieout.store.ledger import Ledger
 
 Columns = tuple[str, ...]
-
-ROW_DIGEST = "md5(row(t.*)::text)"  # by which an undo knows that a row has not changed since
 
 
 class Rows(msgspec.Struct):
@@ -135,11 +134,11 @@ class Projection:
         if not self.table.settings.makes_rows:
             return
         keys = self._key_select([f"concat({key})" for key in self._ledger.keys])
-        older = f"select {keys} from {self._ledger.name} where version < $1 and image is not null"
+        older = self._ledger.select_older(keys)
         self._refuse_cascade(db, older, version)
         with self._as_replica(db):
             db.run(self._delete(older), version)
-        db.run(f"delete from {self._ledger.name} where version < $1", version)
+        self._ledger.remove_older(db, version)
 
     def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
         """For each key, whether the replica has no such row."""
@@ -282,29 +281,6 @@ def _silenced(db: Database, wanted: bool) -> Iterator[None]:
 
 def _differ(names: Sequence[str]) -> str:
     return f"row({quote_all(names, 't.')})::text <> row({quote_all(names, 's.')})::text"
-
-
-def image_of(names: Sequence[str]) -> str:
-    """These columns of a row `t`, as a JSON object of text literals."""
-    texts = ", ".join(f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names)
-    return f"json_object(array[{', '.join(map(literal, names))}], array[{texts}])"
-
-
-def live(table: Table) -> str:
-    """The condition that a row `t` of the replica is this pipeline's, and is not marked as deleted."""
-    tests = ["true"]
-    if mark := table.settings.mark_deleted:
-        tests.append(f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}")
-    if table.shares_replica:
-        tests.append(f"exists (select from {keys_wanted(table, ['t.' + quote(name) for name in table.target_key])})")
-    return " and ".join(tests)
-
-
-def keys_wanted(table: Table, key: Sequence[str]) -> str:
-    """The end of a query that finds one row if a `where` on the key alone takes this key of the replica."""
-    pairs = zip(key, table.key_columns, strict=True)
-    columns = ", ".join(f"{value}::{origin.base} as {quote(origin.name)}" for value, origin in pairs)
-    return f"lateral (select {columns}) as {quote(table.source.name)} where ({table.settings.where}\n)"
 
 
 def _literals(width: int) -> str:

@@ -53,7 +53,7 @@ class Releaser:
             nonlocal last
             if not tx.db.try_lock(LOCK):
                 return
-            tx.policed = not self._replaying
+            tx.may_halt = not self._replaying
             parked = [] if self._after else held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS)
             if parked and not self._applier.config.owner:
                 raise Halt(

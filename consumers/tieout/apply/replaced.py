@@ -6,31 +6,27 @@ from collections.abc import Sequence
 import msgspec
 import psycopg
 
-from tieout.apply.projection import ROW_DIGEST, image_of, live
 from tieout.model.messages import Change
 from tieout.model.tables import Table
-from tieout.pg.arrays import arrays
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database
-from tieout.store import registry, verdicts
+from tieout.pg.row_sql import ROW_DIGEST, image_of, live
+from tieout.store import registry, repairs, verdicts
 from tieout.store.registry import Replica
-
-KIND = "loaded"  # among the kinds of repair
 
 
 def begin(db: Database, table: Table) -> int | None:
     """If the replica has rows, keep from now on those that get replaced. Returns the run that undoes it."""
     if not db.value(f"select exists (select from {qualified(table.target)} t where {live(table)})"):
         return None
-    registry.doubt(db, table.name, "its replica had rows before set-up")
-    keep = "update @.tables set load_run = coalesce(load_run, $2), revision = revision + 1 where name = $1"
-    return int(db.value(f"{keep} returning load_run", table.name, verdicts.next_run(db)))
+    registry.mark_unverified(db, table.name, "its replica had rows before set-up")
+    return registry.set_load_run(db, table.name, verdicts.next_run(db))
 
 
 def begin_late(db: Database) -> None:
     """The same for rows that have come since set-up, into a replica that tieout has not written yet."""
     for replica in registry.read(db).values():
-        if not (replica.loaded or replica.load_run or db.value(f"select true from {replica.ledger.name} limit 1")):
+        if not (replica.loaded or replica.load_run) and replica.ledger.is_empty(db):
             # A replica that is gone halts its table later, with the remedy.
             with contextlib.suppress(psycopg.ProgrammingError), db.transaction():
                 begin(db, replica.spec)
@@ -62,13 +58,4 @@ class Replaced:
             for key, digest, version in after
             if digest != self._before[key][0] and version is not None
         ]
-        db.run(
-            f"""insert into @.repairs (run, table_name, key, kind, row_before, version, row_after)
-                select $1, $2, array(select json_array_elements_text(key)), '{KIND}', before, version, after
-                from unnest($3::json[], $4::json[], $5::numeric[], $6::text[]) as s (key, before, version, after)""",
-            *(replica.load_run, replica.name, *arrays(rows, 4)),
-        )
-
-
-def count(db: Database, replica: Replica) -> int:
-    return int(db.value("select count(*) from @.repairs where run = $1 and not undone", replica.load_run))
+        repairs.add_loaded(db, replica, rows)

@@ -22,13 +22,13 @@ from tieout.telemetry.traces import Trace
 Mode = Literal["stream", "heal", "release", "repair"]
 
 
-class Suspicion(Struct):
-    """What earlier attempts at this transaction taught, by failing in ways that a savepoint cannot contain."""
+class Precautions(Struct):
+    """What the next attempt at a transaction does differently, after a failure that no savepoint could contain."""
 
-    careful: bool = True  # false where starting again after a rare failure costs less than savepoints do
-    deferred: bool = False  # COMMIT failed, so check deferred constraints as we go
-    singly: bool = False  # a batch handler ended the transaction, so give it one event at a time
-    guilty: dict[UUID | None, BaseException] = field(default_factory=dict)
+    savepoints: bool = True  # false where starting again after a rare failure costs less than savepoints do
+    check_deferred: bool = False  # COMMIT failed, so check deferred constraints after each write
+    one_at_a_time: bool = False  # a batch handler ended the transaction, so give it one event a call
+    ended_by: dict[UUID | None, BaseException] = field(default_factory=dict)  # the events whose handlers ended it
 
 
 class Again(Exception):
@@ -36,13 +36,13 @@ class Again(Exception):
 
 
 class Transaction:
-    def __init__(self, db: Database, mode: Mode, policy: Policy, suspicion: Suspicion, trace: Trace) -> None:
+    def __init__(self, db: Database, mode: Mode, policy: Policy, precautions: Precautions, trace: Trace) -> None:
         self.db = db
         self.mode = mode
         self.policy = policy
-        self.suspicion = suspicion
+        self.precautions = precautions
         self.trace = trace
-        self.policed = self.is_first_try  # whether a failure can halt the pipeline
+        self.may_halt = self.is_first_try  # whether a failure can halt the pipeline
         self.floors: dict[str, int] = {}
         self.halts: dict[str, str] = {}
         self.new_halts: dict[str, str] = {}
@@ -62,7 +62,7 @@ class Transaction:
             self.counts[stream, outcome] += messages
 
     def fail(self, letter: Hold) -> None:
-        if self.policed:
+        if self.may_halt:
             self.policy.admit(letter)
         self.park(letter)
 
@@ -84,5 +84,5 @@ class Transaction:
 
     def check_deferred(self) -> None:
         """Raise now what COMMIT would raise. The rollback leaves the constraints deferred for those who follow."""
-        if self.suspicion.deferred:
+        if self.precautions.check_deferred:
             self.db.run("savepoint deferred; set constraints all immediate; rollback to deferred; release deferred")

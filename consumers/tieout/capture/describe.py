@@ -22,7 +22,7 @@ from tieout.store import installation, registry
 from tieout.store.registry import Replica
 
 
-class Wanted(msgspec.Struct):
+class SourceTable(msgspec.Struct):
     name: str
     settings: Settings
     relation: Relation
@@ -33,7 +33,7 @@ class Wanted(msgspec.Struct):
         return mapping.source_side(self.name, self.settings, self.relation)[0]
 
 
-def from_source(config: Config, source: Database) -> list[Wanted]:
+def from_source(config: Config, source: Database) -> list[SourceTable]:
     names, known = catalog.table_names(source), installation.captured(source)
     names = [
         name
@@ -44,7 +44,7 @@ def from_source(config: Config, source: Database) -> list[Wanted]:
         if "*" in pattern and not any(matches(pattern, name) for name in names):
             raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")
     tables = [
-        Wanted(name, settings, installation.locate(source, name, settings, known))
+        SourceTable(name, settings, installation.locate(source, name, settings, known))
         for name, settings in expand(config, names).items()
         if not is_apart(settings)
     ]
@@ -57,7 +57,7 @@ def from_source(config: Config, source: Database) -> list[Wanted]:
     return _distinct_targets(tables)
 
 
-def everything(config: Config, source: Database | None, target: Database) -> list[Wanted]:
+def everything(config: Config, source: Database | None, target: Database) -> list[SourceTable]:
     """With no source to ask, a table is what its latest message shows; with no message yet, what its replica is."""
     known = registry.read(target) if target.exists() else {}
     tables = from_source(config, source) if source and config.source else []
@@ -79,7 +79,7 @@ def everything(config: Config, source: Database | None, target: Database) -> lis
                 f"The topic {settings.topic} has no row to show the columns of {name}. "
                 "Wait for its first message, or create the table in the target."
             )
-        tables.append(Wanted(name, settings, relation))
+        tables.append(SourceTable(name, settings, relation))
     return _distinct_targets(tables)
 
 
@@ -154,13 +154,13 @@ def _like_replica(name: str, settings: Settings, replica: Relation) -> Relation:
     return catalog.imagined(Shape(*catalog.split(name), columns, origin="replica"), settings.key or key)
 
 
-def _distinct_targets(tables: list[Wanted]) -> list[Wanted]:
+def _distinct_targets(tables: list[SourceTable]) -> list[SourceTable]:
     _require_distinct("have one replica", tables, [catalog.split(t.settings.target or t.name) for t in tables])
     _require_distinct("read one topic", tables, [table.settings.topic or (table.name,) for table in tables])
     return tables
 
 
-def _require_distinct(clash: str, tables: list[Wanted], identities: list[object]) -> None:
+def _require_distinct(clash: str, tables: list[SourceTable], identities: list[object]) -> None:
     seen: dict[object, str] = {}
     for table, identity in zip(tables, identities, strict=True):
         if seen.setdefault(identity, table.name) != table.name:

@@ -12,9 +12,11 @@ from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.capture import declared
 from tieout.capture.sql import rows as postgres
+from tieout.model.lifecycle import TableState, Transition
 from tieout.model.messages import table_stream
 from tieout.pg import catalog
 from tieout.pg.db import Database, reader_of
+from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.store import changelog, registry, state
 from tieout.store.registry import Replica
 
@@ -28,7 +30,7 @@ def pending(target: Database) -> list[Replica]:
     halted = {halt.stream for halt in state.halts(target)}
     replicas = [] if state.PIPELINE in halted else registry.read(target).values()
     unloaded = [
-        r for r in replicas if r.captured and not r.loaded and r.spec.settings.is_captured
+        r for r in replicas if r.state is TableState.LOADING and r.spec.settings.is_captured
     ]  # a poller loads its own
     return [replica for replica in unloaded if table_stream(replica.name) not in halted]
 
@@ -50,8 +52,7 @@ def load(
         def work(tx: Transaction) -> None:
             tx.expects_new = not caution
             applier.write(tx, batch)
-            moved = "update @.tables set load_cursor = $2, loaded_rows = loaded_rows + $3 where id = $1"
-            tx.db.run(moved, replica.id, list(batch.changes[name][-1].key), len(batch.messages))
+            registry.note_loaded(tx.db, replica, len(batch.messages), list(batch.changes[name][-1].key))
             # A crash loses rows and cursor together, and the commit that ends the load waits for all before it.
             tx.db.run("set local synchronous_commit = off")
 
@@ -60,15 +61,15 @@ def load(
         return table_stream(name) not in tx.halts and applier.replicas[name].revision == replica.revision
 
     audited = state.read(applier.db).audited or 3
-    seen = changelog.Snapshot(f"{audited}:{audited}:")
+    seen = Snapshot(f"{audited}:{audited}:")
     reader = reader_of(applier.config)
-    chunks = postgres.scan(reader, table, replica.load_cursor, replica.born)
+    chunks = postgres.scan(reader, table, replica.load_cursor, replica.load_version)
     with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
         for chunk in chunks:
             batch = Batch(chunk).prepare({name: replica}, in_order=True)
             # A row that we have read may be newer than a change on its way, which would then outrank it.
-            before, seen = seen, changelog.snapshot(source)
+            before, seen = seen, take_snapshot(source)
             if replica.spec.settings.kind == "wal" or changelog.written_since(source, before, [name]):
                 pass_fence()
             if (writing and not writing.result()) or stop.is_set():
@@ -81,5 +82,5 @@ def load(
         if writing and not writing.result():
             return
     with applier.db.transaction():
-        applier.db.run("update @.tables set loaded = true, revision = revision + 1 where id = $1", replica.id)
+        registry.move(applier.db, name, Transition.END_LOAD)
     log.info("Loaded %s: %s rows, in %.1f s", name, f"{rows:,}", time.monotonic() - began)

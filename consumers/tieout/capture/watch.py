@@ -61,7 +61,7 @@ def unseen_changes(source: Database, target: Database) -> Iterator[str]:
             yield (
                 f"The capture of {name} is disabled or gone, so its changes are missed. Restore it with: tieout setup"
             )
-        elif triggers.storage != replica.storage and not replica.doubt and not fence.consumers(target):
+        elif triggers.storage != replica.storage and not replica.unverified_because and not fence.consumers(target):
             yield f"{name} has changed in the source in a way that fires no trigger. Run: tieout reconcile --repair"
 
 
@@ -72,9 +72,7 @@ def check_tables(source: Database, target: Database, sound: dict[str, object] | 
     """
     known, sound = installation.captured(source), {} if sound is None else sound
     # One that is not captured yet, set-up is still at work on.
-    replicas = [
-        r for r in registry.read(target).values() if r.captured and not r.cut_at and r.spec.source.origin == "catalog"
-    ]
+    replicas = [r for r in registry.read(target).values() if r.is_applied and r.spec.source.origin == "catalog"]
     digests = (
         catalog.digests(source, [r.spec.source for r in replicas]),
         catalog.digests(target, [r.spec.target for r in replicas]),
@@ -102,7 +100,7 @@ def check_tables(source: Database, target: Database, sound: dict[str, object] | 
                     state.lift(target, stream)
         if table.settings.is_captured:
             triggers = installation.capture_of(source, table, known)
-            note_storage(target, replica, triggers.storage if triggers else None)
+            registry.note_storage(target, replica, triggers.storage if triggers else None)
 
 
 def _replan(source: Database, target: Database, replica: Replica, known: list[Captured]) -> Table:
@@ -139,16 +137,3 @@ def stand_aside(config: Config, source: Database, target: Database) -> None:
         for replica in registry.read(target).values():
             if (replica.spec.source.schema, replica.spec.source.name) == table:
                 state.halt(target, table_stream(replica.name), what)
-
-
-def note_storage(target: Database, replica: Replica, storage: str | None) -> None:
-    if storage != replica.storage:
-        with target.transaction():
-            target.run("update @.tables set storage = $2 where id = $1", replica.id, storage)
-            if replica.captured:
-                registry.doubt(
-                    target,
-                    replica.name,
-                    "its columns, files, partitions or triggers changed in the source",
-                    cause_known=True,
-                )

@@ -95,7 +95,7 @@ def reconcile(
         app = load_app(loaded)
     request = Request(repair, full, mass_change=allow_mass_change)
     report = reconciliation.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
-    if loaded.captures and not tables:
+    if loaded.installs and not tables:
         with source_of(loaded) as source, target_of(loaded) as target:
             report.outbox = reconciliation.audit_outbox(loaded, source, target, app)
     if json:

@@ -13,7 +13,8 @@ from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
     from tieout.config import Config
-    from tieout.ops.dlq.letters import Released, Selection
+    from tieout.ops.dlq.replays import Released
+    from tieout.store.dead_letters import Selection
 
 commands = typer.Typer()
 dlq = typer.Typer(help="List, read, edit, replay and discard dead letters.", no_args_is_help=True)
@@ -33,7 +34,7 @@ _LARGEST_EDIT = 64_000_000
 def _select(
     ids: list[int] | None, stream: str | None, key: str | None, cause: str | None, everything: bool
 ) -> "Selection":
-    from tieout.ops.dlq.letters import Selection
+    from tieout.store.dead_letters import Selection
 
     if cause == "" or stream == "":
         raise ConfigError("An empty filter would match everything. Use --all for that.")
@@ -53,13 +54,13 @@ def list_(
     json: Json = False,
 ) -> None:
     """List held messages, grouped by cause."""
-    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
+    from tieout.store import dead_letters
     from tieout.twoway import pair
 
     loaded, selection = load(config), _select(None, stream, key, cause, True)
     with target_of(loaded) as target:
-        groups, lines = dlq.groups(target, selection), dlq.lines(target, selection, limit)
+        groups, lines = dead_letters.groups(target, selection), dead_letters.lines(target, selection, limit)
     if json:
         print_json({"owner": loaded.owner, "causes": groups, "messages": lines})
     elif not groups:
@@ -95,12 +96,15 @@ def show(
     json: Json = False,
 ) -> None:
     """Show held messages whole, with cause and traceback. A filter shows its first 100."""
-    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
+    from tieout.store import dead_letters
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
     with target_of(loaded) as target:
-        letters = [dlq.letter(target, one) for one in ids or [line.id for line in dlq.lines(target, selection, 100)]]
+        letters = [
+            dead_letters.letter(target, one)
+            for one in ids or [line.id for line in dead_letters.lines(target, selection, 100)]
+        ]
     if json:
         print_json(letters)
         return
@@ -146,9 +150,9 @@ def edit(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Correct dead letters: many with --set, or one as a whole, by default in $EDITOR. The original is kept."""
-    from tieout.ops.dlq import edits
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import edits, replays
     from tieout.pg.db import target_of
+    from tieout.store import dead_letters
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
     if sum(option is not None for option in (members, value, file)) > 1:
@@ -160,9 +164,9 @@ def edit(
             raise ConfigError("A whole new value fits one message. Give one id, or change members of many with --set.")
         else:
             if value is None:
-                value = _read(file) if file else _in_editor(dlq.letter(target, selection.ids[0]).value or "")
+                value = _read(file) if file else _in_editor(dead_letters.letter(target, selection.ids[0]).value or "")
             rewrite = edits.replace_with(value.strip().encode(errors="replace"))
-        edited = counted(edits.edit(loaded, target, selection, rewrite, dlq.actor(), dry_run=dry_run), "message")
+        edited = counted(edits.edit(loaded, target, selection, rewrite, replays.actor(), dry_run=dry_run), "message")
     say(f"Would edit {edited}." if dry_run else f"Edited {edited}. Next: tieout dlq replay")
 
 
@@ -210,11 +214,11 @@ def _report(done: str, result: "Released", json: bool) -> None:
 
 
 def _preview(config: "Config", selection: "Selection", verb: str, json: bool) -> None:
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import replays
     from tieout.pg.db import target_of
 
     with target_of(config) as target:
-        found = dlq.preview(config, target, selection)
+        found = replays.preview(config, target, selection)
     if json:
         print_json(found)
         return
@@ -239,14 +243,14 @@ def replay(
     json: Json = False,
 ) -> None:
     """Apply dead letters again, and then what waited behind them."""
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import replays
     from tieout.runtime.handlers import load_app
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
     if dry_run:
         _preview(loaded, selection, "replay", json)
         return
-    _report("Replayed", dlq.replay(loaded, load_app(loaded), selection, dlq.actor()), json)
+    _report("Replayed", replays.replay(loaded, load_app(loaded), selection, replays.actor()), json)
 
 
 @dlq.command()
@@ -262,14 +266,14 @@ def discard(
     json: Json = False,
 ) -> None:
     """Give dead letters up, and apply what waited behind them."""
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import replays
     from tieout.runtime.handlers import load_app
 
     loaded, selection = load(config), _select(ids, stream, key, cause, everything)
     if dry_run:
         _preview(loaded, selection, "discard", json)
         return
-    _report("Discarded", dlq.discard(loaded, load_app(loaded), selection, dlq.actor(), reason), json)
+    _report("Discarded", replays.discard(loaded, load_app(loaded), selection, replays.actor(), reason), json)
 
 
 @dlq.command()
@@ -277,11 +281,11 @@ def trail(
     limit: Annotated[int, typer.Option(min=1, max=10**6)] = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show who edited, replayed or discarded what, newest first."""
-    from tieout.ops.dlq import letters as dlq
     from tieout.pg.db import target_of
+    from tieout.store import dead_letters
 
     with target_of(load(config)) as target:
-        steps = dlq.trail(target, limit)
+        steps = dead_letters.trail(target, limit)
     if json:
         print_json(steps)
     else:

@@ -91,7 +91,7 @@ def teardown(
         with pair.from_behind(direction):
             teardown.remove(direction, did, skip=skip or (), outbox=outbox)
     say(f"{loaded.name} is removed.")
-    if loaded.captures and not outbox:
+    if loaded.installs and not outbox:
         say("The outbox and tieout.emit stay. If the application does not use them: tieout teardown --outbox")
 
 

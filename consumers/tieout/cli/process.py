@@ -10,7 +10,7 @@ from tieout.model.ages import ago
 from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.ops.processes import Line
+    from tieout.store.processes import Line
 
 commands = typer.Typer()
 process = typer.Typer(help="See where each process is, and resume or cancel it.", no_args_is_help=True)
@@ -42,8 +42,8 @@ def list_(
     json: Json = False,
 ) -> None:
     """List processes, with the step that each is in and why."""
-    from tieout.ops import processes
     from tieout.pg.db import target_of
+    from tieout.store import processes
 
     with target_of(load(config)) as target:
         lines = processes.lines(target, state or (), key, limit)
@@ -61,11 +61,11 @@ def show(
     name: Annotated[str, typer.Argument(metavar="ID or KEY")], config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show one process: its steps, their results and its history."""
-    from tieout.ops import processes
     from tieout.pg.db import target_of
+    from tieout.store import processes
 
     with target_of(load(config)) as target:
-        one = processes.process(target, name)
+        one = processes.detail(target, name)
     if json:
         print_json(one)
         return
@@ -88,15 +88,16 @@ def order(
     json: Json = False,
 ) -> None:
     from tieout.ops import processes
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import replays
     from tieout.pg.db import target_of
+    from tieout.store.processes import lines
 
     loaded = load(config)
     if bool(names) == stuck:
         raise ConfigError("Which processes? Give ids or keys, or else --stuck.")
     with target_of(loaded) as target:
-        names = names or [str(line.id) for line in processes.lines(target, ["stuck"], limit=10**6)]
-    moved = (processes.retry if context.info_name == "retry" else processes.cancel)(loaded, names, dlq.actor())
+        names = names or [str(line.id) for line in lines(target, ["stuck"], limit=10**6)]
+    moved = (processes.retry if context.info_name == "retry" else processes.cancel)(loaded, names, replays.actor())
     if json:
         print_json(moved)
     else:
@@ -107,11 +108,11 @@ def order(
 @command.command("list")
 def list_commands(limit: Limit = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """List the commands whose reply is overdue."""
-    from tieout.ops import processes
     from tieout.pg.db import target_of
+    from tieout.store import commands as store
 
     with target_of(load(config)) as target:
-        found = processes.unanswered(target, limit)
+        found = store.unanswered(target, limit)
     if json:
         print_json(found)
     elif found:
@@ -130,10 +131,10 @@ def dismiss(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Stop waiting for a reply. The command is not taken back."""
-    from tieout.ops import processes
     from tieout.pg.db import target_of
+    from tieout.store import commands as store
 
     if bool(ids) == everything:
         raise ConfigError("Which commands? Give ids, or else --all.")
     with target_of(load(config)) as target:
-        say(f"Dismissed {counted(processes.dismiss(target, ids or ()), 'command')}.")
+        say(f"Dismissed {counted(store.dismiss(target, ids or ()), 'command')}.")

@@ -10,7 +10,7 @@ from tieout.ops.recovery.reconciliation import Report
 from tieout.ops.status import disk
 from tieout.ops.status.explain import Explanation, Image, Logged
 from tieout.ops.status.report import Status
-from tieout.store.disk_usage import Holdings
+from tieout.store.disk_usage import DiskUsage
 from tieout.store.verdicts import Verdict
 
 _SHOWN = 10
@@ -100,7 +100,7 @@ def _details(now: Status) -> None:
             )
 
 
-def _holdings(found: Holdings) -> Iterator[tuple[str, str]]:
+def _holdings(found: DiskUsage) -> Iterator[tuple[str, str]]:
     if found.own and found.own.wal_bytes is not None:
         yield "slot holds", disk.wal_text(found, found.own)
     if found.own and found.own.changelog:

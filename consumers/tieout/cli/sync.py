@@ -23,7 +23,8 @@ from tieout.model.ages import ago
 from tieout.model.errors import ConfigError, counted
 
 if TYPE_CHECKING:
-    from tieout.twoway.resolution import Conflict, Resolution
+    from tieout.store.conflicts import Conflict
+    from tieout.twoway.resolution import Resolution
 
 commands = typer.Typer()
 conflicts = typer.Typer(help="See and resolve writes by a side that does not own the field.", no_args_is_help=True)
@@ -115,7 +116,7 @@ def resolve(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Restore the owner's value, or accept the other."""
-    from tieout.ops.dlq import letters as dlq
+    from tieout.ops.dlq import replays
     from tieout.twoway import resolution
 
     loaded = load(config)
@@ -125,7 +126,7 @@ def resolve(
         raise ConfigError("Which conflicts? Give ids, or else --table or --all.")
     ids = ids or [one.id for one in resolution.lines(loaded, table, limit=10**6)]
     how: Resolution = "restore" if restore else "accept" if accept else "dismiss"
-    say(f"Resolved {counted(resolution.resolve(loaded, ids, how, dlq.actor()), 'conflict')}.")
+    say(f"Resolved {counted(resolution.resolve(loaded, ids, how, replays.actor()), 'conflict')}.")
 
 
 @commands.command()

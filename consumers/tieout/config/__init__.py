@@ -17,7 +17,7 @@ Positive = typing.Annotated[int, Meta(ge=1)]
 _SECRET_SETTING = re.compile(r"password|secret|jaas|\.key\.pem|token", re.IGNORECASE)
 
 
-class Source(Struct, frozen=True):
+class SourceSection(Struct, frozen=True):
     dsn: str
     emitters: tuple[str, ...] = ()  # roles that may call tieout.emit
     outbox: str | None = None  # an outbox table of the user's, in Debezium's shape
@@ -25,18 +25,18 @@ class Source(Struct, frozen=True):
     filtered_publications: tuple[str, ...] = ()  # FOR ALL TABLES, but their readers skip tables that they do not know
 
 
-class Target(Struct, frozen=True):
+class TargetSection(Struct, frozen=True):
     dsn: str
     filtered_publications: tuple[str, ...] = ()
 
 
-class Connect(Struct, frozen=True):
+class ConnectSection(Struct, frozen=True):
     url: str
     config: dict[str, Scalar] = field(default_factory=dict)
     back: dict[str, Scalar] = field(default_factory=dict)  # for the connector on the target of a two-way table
 
 
-class Registry(Struct, frozen=True):
+class RegistrySection(Struct, frozen=True):
     url: str
 
 
@@ -140,11 +140,11 @@ class Config(Struct, frozen=True):
     subscribe: tuple[str, ...] = ()
     outbox_topics: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()
-    source: Source | None = None
-    target: Target | None = None
+    source: SourceSection | None = None
+    target: TargetSection | None = None
     kafka: dict[str, Scalar] | None = None
-    connect: Connect | None = None
-    registry: Registry | None = None
+    connect: ConnectSection | None = None
+    registry: RegistrySection | None = None
     odata: OData | None = None
     topics: Topics = Topics()
     dead_letters: DeadLetters = DeadLetters()
@@ -193,8 +193,8 @@ class Config(Struct, frozen=True):
         return f"{self.name}.events"
 
     @property
-    def captures(self) -> bool:
-        """Whether this pipeline has triggers, an outbox, and a connector or a relay of its own."""
+    def installs(self) -> bool:
+        """Whether the source gets our outbox and changelog, with a connector or a relay to send them."""
         return self.source is not None and (self.connect is not None or self.source.relay)
 
     @property
@@ -203,7 +203,7 @@ class Config(Struct, frozen=True):
 
     @property
     def has_connector(self) -> bool:
-        return self.captures and not self.relays
+        return self.installs and not self.relays
 
     @property
     def polled_topic(self) -> str:
@@ -224,7 +224,7 @@ class Config(Struct, frozen=True):
 
     @property
     def own_topics(self) -> list[str]:
-        return [self.changes_topic, self.events_topic] if self.captures else []
+        return [self.changes_topic, self.events_topic] if self.installs else []
 
     @property
     def subscribed_topics(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tieout.config import Config, Source, rules
+from tieout.config import Config, SourceSection, rules
 from tieout.model.errors import ConfigError, nearest
 from tieout.model.tables import Settings
 
@@ -44,7 +44,7 @@ def parse(document: dict[str, Any], folder: Path) -> Config:
             connect[section] = _flatten(connect[section])
     config: Config = _convert(document, Config, "")
     if config.source and re.match(r"(?!postgres(ql)?://)[\w+]+://", config.source.dsn):
-        if config.connect or config.source != Source(config.source.dsn):
+        if config.connect or config.source != SourceSection(config.source.dsn):
             raise ConfigError("Only a PostgreSQL source takes [connect], `relay`, `outbox` or `emitters`. Remove it.")
         config = msgspec.structs.replace(config, source=None, other_source=config.source.dsn)
     if config.kafka is None and "repair" not in document.get("reconcile", {}):

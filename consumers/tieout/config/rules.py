@@ -78,9 +78,9 @@ def check(config: Config) -> None:
     if config.target is None and (config.tables or config.handlers or foreign or config.kafka is None):
         raise ConfigError('There is nowhere to write. Add [target] with dsn = "...".')
     shared = any(table.owners for table in config.tables.values())
-    if config.kafka is None and (config.captures or foreign or config.handlers or config.has_wal or shared):
+    if config.kafka is None and (config.installs or foreign or config.handlers or config.has_wal or shared):
         raise ConfigError('Streaming needs Kafka. Add [kafka] with "bootstrap.servers" = "host:9092".')
-    if config.kafka is not None and not config.captures and (captured or not elsewhere):
+    if config.kafka is not None and not config.installs and (captured or not elsewhere):
         if config.other_source:
             raise ConfigError('Only PostgreSQL takes our triggers. Give each table capture = "poll", or a `topic`.')
         raise ConfigError(

@@ -7,13 +7,13 @@ from uuid import UUID
 from tieout.config import Config
 from tieout.model.errors import counted
 from tieout.ops import processes
-from tieout.ops.dlq import edits
-from tieout.ops.dlq import letters as dlq
+from tieout.ops.dlq import edits, replays
 from tieout.ops.recovery import reconciliation
 from tieout.pg.db import source_of, target_of
 from tieout.reconcile.table import Request
 from tieout.reconcile.undo import undo as undo_run
 from tieout.runtime.handlers import load_app
+from tieout.store import commands, dead_letters
 from tieout.twoway import resolution
 
 
@@ -30,20 +30,20 @@ class Edit(NamedTuple):
         return (edits.replace_with if self.whole else edits.set_members)(self.text.encode())
 
 
-def _released(done: str, result: dlq.Released) -> Outcome:
+def _released(done: str, result: replays.Released) -> Outcome:
     rest = f", but {result.still_held:,} failed or must still wait" if result.still_held else ""
     return Outcome(not result.still_held, f"{done} {counted(result.letters, 'message')}{rest}.")
 
 
-def replay(config: Config, selection: dlq.Selection, who: str) -> Outcome:
-    return _released("Replayed", dlq.replay(config, load_app(config), selection, who))
+def replay(config: Config, selection: dead_letters.Selection, who: str) -> Outcome:
+    return _released("Replayed", replays.replay(config, load_app(config), selection, who))
 
 
-def discard(config: Config, selection: dlq.Selection, who: str, reason: str) -> Outcome:
-    return _released("Discarded", dlq.discard(config, load_app(config), selection, who, reason))
+def discard(config: Config, selection: dead_letters.Selection, who: str, reason: str) -> Outcome:
+    return _released("Discarded", replays.discard(config, load_app(config), selection, who, reason))
 
 
-def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_replay: bool) -> Outcome:
+def edit(config: Config, selection: dead_letters.Selection, who: str, change: Edit, and_replay: bool) -> Outcome:
     with target_of(config) as target:
         count = edits.edit(config, target, selection, change.rewrite(), who, dry_run=False)
     edited = f"Edited {counted(count, 'message')}."
@@ -56,7 +56,7 @@ def edit(config: Config, selection: dlq.Selection, who: str, change: Edit, and_r
 def compare(config: Config, tables: list[str], request: Request) -> Outcome:
     app = load_app(config) if request.repair and not tables else None
     report = reconciliation.both_ways(config, tables, request, lambda _: None)
-    if config.captures and not tables:
+    if config.installs and not tables:
         with source_of(config) as source, target_of(config) as target:
             report.outbox = reconciliation.audit_outbox(config, source, target, app)
     verdicts = Counter(table.verdict for table in report.tables)
@@ -86,4 +86,4 @@ def order(config: Config, ids: list[str], retry: bool, who: str) -> Outcome:
 
 def dismiss(config: Config, ids: list[UUID]) -> Outcome:
     with target_of(config) as target:
-        return Outcome(True, f"Stopped waiting for {counted(processes.dismiss(target, ids), 'command')}.")
+        return Outcome(True, f"Stopped waiting for {counted(commands.dismiss(target, ids), 'command')}.")

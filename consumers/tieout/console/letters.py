@@ -11,10 +11,9 @@ from tieout.console import actions, text
 from tieout.console.home import act, as_id, chosen, number
 from tieout.console.view import target, view
 from tieout.model.errors import ConfigError, counted, redact
-from tieout.ops.dlq import edits
-from tieout.ops.dlq import letters as dlq
+from tieout.ops.dlq import edits, replays
 from tieout.ops.status import search as finder
-from tieout.store import registry
+from tieout.store import dead_letters, registry
 
 _PAGE = 50
 _MOST_GROUPS = 100
@@ -22,11 +21,11 @@ _MOST_CHECKED = 500
 _SAMPLE = 5
 
 
-def _selection() -> dlq.Selection:
+def _selection() -> dead_letters.Selection:
     """Ids, one group, or every letter, which has to be asked for."""
     given = request.values
     ids = [] if "id" not in given and ("cause" in given or "all" in given) else chosen()
-    return dlq.Selection(
+    return dead_letters.Selection(
         tuple(map(as_id, ids)),
         given.get("stream"),
         cause=given.get("cause"),
@@ -36,7 +35,7 @@ def _selection() -> dlq.Selection:
     )
 
 
-def _link(selection: dlq.Selection) -> dict[str, Any]:
+def _link(selection: dead_letters.Selection) -> dict[str, Any]:
     """The parameters that `_selection` reads."""
     if selection.ids:
         return {"id": list(selection.ids)}
@@ -47,18 +46,18 @@ def _link(selection: dlq.Selection) -> dict[str, Any]:
 
 
 def letters() -> ResponseReturnValue:
-    groups = dlq.groups(target(), dlq.Selection())
+    groups = dead_letters.groups(target(), dead_letters.Selection())
     return render_template("letters.html", groups=groups, most=_MOST_GROUPS)
 
 
 def group() -> ResponseReturnValue:
     selection = _selection()
-    lines = dlq.lines(target(), msgspec.structs.replace(selection, after=number("after") or 0), _PAGE + 1)
+    lines = dead_letters.lines(target(), msgspec.structs.replace(selection, after=number("after") or 0), _PAGE + 1)
     return render_template(
         "group.html",
         selection=selection,
         link=_link(selection),
-        groups=dlq.groups(target(), selection),
+        groups=dead_letters.groups(target(), selection),
         lines=lines[:_PAGE],
         more=len(lines) > _PAGE,
     )
@@ -66,25 +65,25 @@ def group() -> ResponseReturnValue:
 
 def letter(held_id: int) -> ResponseReturnValue:
     db = target()
-    if not dlq.lines(db, dlq.Selection((held_id,)), 1):
-        return render_template("gone.html", held_id=held_id, steps=dlq.trail(db, _PAGE, held_id=held_id)), 404
-    found = dlq.letter(db, held_id)
-    line = dlq.Selection(stream=found.stream, key=found.key, exact=True, state="dead", upto=held_id - 1)
+    if not dead_letters.lines(db, dead_letters.Selection((held_id,)), 1):
+        return render_template("gone.html", held_id=held_id, steps=dead_letters.trail(db, _PAGE, held_id=held_id)), 404
+    found = dead_letters.letter(db, held_id)
+    line = dead_letters.Selection(stream=found.stream, key=found.key, exact=True, state="dead", upto=held_id - 1)
     replica = registry.read(db).get(found.stream.removeprefix("table ")) if found.stream.startswith("table ") else None
     return render_template(
         "letter.html",
         letter=found,
-        ahead=dlq.lines(db, line, 1) if found.state == "waiting" else [],
-        behind=dlq.lines(db, dlq.Selection(tuple(found.waiting)), len(found.waiting)),
+        ahead=dead_letters.lines(db, line, 1) if found.state == "waiting" else [],
+        behind=dead_letters.lines(db, dead_letters.Selection(tuple(found.waiting)), len(found.waiting)),
         row=replica
         and replica.spec.is_plain_table
         and finder.Row(replica.name, finder.key_of(found.key, len(replica.key_types)), False),
     )
 
 
-def _review(verb: str, selection: dlq.Selection, **values: Any) -> str:
-    preview = dlq.preview(view().config, target(), selection, _MOST_CHECKED)
-    first = tuple(dlq.selected(target(), selection, _SAMPLE)[:_SAMPLE])
+def _review(verb: str, selection: dead_letters.Selection, **values: Any) -> str:
+    preview = replays.preview(view().config, target(), selection, _MOST_CHECKED)
+    first = tuple(dead_letters.selected(target(), selection, _SAMPLE)[:_SAMPLE])
     return render_template(
         "edit.html" if verb == "Edit" else "review.html",
         verb=verb,
@@ -92,12 +91,12 @@ def _review(verb: str, selection: dlq.Selection, **values: Any) -> str:
         link=_link(selection),
         preview=preview,
         checked=_MOST_CHECKED,
-        lines=dlq.lines(target(), dlq.Selection(first), len(first)),
+        lines=dead_letters.lines(target(), dead_letters.Selection(first), len(first)),
         **values,
     )
 
 
-def _title(verb: str, selection: dlq.Selection) -> str:
+def _title(verb: str, selection: dead_letters.Selection) -> str:
     if len(selection.ids) == 1:
         return f"{verb} letter {selection.ids[0]}"
     if selection.ids:
@@ -127,7 +126,7 @@ def discard() -> ResponseReturnValue:
 
 def edit() -> ResponseReturnValue:
     selection, config = _selection(), view().config
-    one = dlq.letter(target(), selection.ids[0]) if len(selection.ids) == 1 else None
+    one = dead_letters.letter(target(), selection.ids[0]) if len(selection.ids) == 1 else None
     value = (one and one.value) or ""
     if request.method != "POST":
         whole = one is not None and redact(value) == value  # a masked secret must not be saved in place of the real one
@@ -150,7 +149,7 @@ def edit() -> ResponseReturnValue:
 
 
 def trail() -> ResponseReturnValue:
-    steps = dlq.trail(target(), _PAGE + 1, number("before"))
+    steps = dead_letters.trail(target(), _PAGE + 1, number("before"))
     return render_template("trail.html", steps=steps[:_PAGE], more=len(steps) > _PAGE)
 
 

@@ -9,7 +9,9 @@ from flask.typing import ResponseReturnValue
 from tieout.console import actions
 from tieout.console.home import act, chosen, number
 from tieout.console.view import target, view
-from tieout.ops import processes as service
+from tieout.stack import service
+from tieout.store import commands
+from tieout.store import processes as stored
 from tieout.store.processes import ENDED
 
 _PAGE = 50
@@ -20,21 +22,21 @@ def processes() -> ResponseReturnValue:
     state, offset = request.args.get("state"), number("offset") or 0
     if offset > _FURTHEST:
         abort(400, f"The list ends after {_FURTHEST:,}. Search for an older process by its key.")
-    lines = service.lines(target(), [state] if state else [], limit=_PAGE + 1, offset=offset)
+    lines = stored.lines(target(), [state] if state else [], limit=_PAGE + 1, offset=offset)
     return render_template(
         "processes.html",
         lines=lines[:_PAGE],
         offset=offset,
         more=len(lines) > _PAGE,
         state=state,
-        states=service.STATES,
+        states=stored.STATES,
         ended=state in ENDED,
-        unanswered=[] if state else service.unanswered(target(), _PAGE),
+        unanswered=[] if state else commands.unanswered(target(), _PAGE),
     )
 
 
 def process(name: UUID) -> ResponseReturnValue:
-    one = service.process(target(), str(name))
+    one = stored.detail(target(), str(name))
     return render_template("process.html", one=one, ended=one.state in ENDED)
 
 

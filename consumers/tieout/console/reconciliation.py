@@ -12,7 +12,7 @@ from tieout.console.view import target, view
 from tieout.model.errors import ConfigError, Outage
 from tieout.ops.status import explain, heatmap
 from tieout.reconcile.table import Request
-from tieout.store import registry, state, verdicts
+from tieout.store import registry, repairs, state, verdicts
 
 _CHARTED_RUNS = 60
 _SPARKLINE_RUNS = 20
@@ -54,7 +54,7 @@ def table() -> ResponseReturnValue:
         buckets=buckets[:_LISTED_BUCKETS],
         differences=differences,
         away=away,
-        can_undo=heatmap.can_undo(db, verdict.run),
+        can_undo=bool(repairs.counts(db, verdict.run)),
     )
 
 

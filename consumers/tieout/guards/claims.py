@@ -1,58 +1,16 @@
 """Who writes each table of the target. A table has one pipeline, and none once it has been cut over."""
 
-from datetime import datetime
-
 import msgspec
 
-from tieout.apply.projection import keys_wanted
 from tieout.config import Config
 from tieout.guards import identity
 from tieout.model.errors import ConfigError
 from tieout.model.tables import Shape, Table
 from tieout.pg import catalog, reactions
 from tieout.pg.db import Database, quote
-from tieout.store import registry, state
-
-# Only a plain table is read, since a view could run someone else's code as us.
-_LISTS = """
-select nspname::text, pg_has_role(pg_get_userbyid(nspowner), current_user, 'member')
-from pg_namespace n join pg_class c on (relnamespace, relname, relkind) = (n.oid, 'tables', 'r')
-where nspname ~ '^tieout_(state|cutover)_' and has_schema_privilege(n.oid, 'usage')
-  and has_any_column_privilege(c.oid, 'select')
-  and (nspname ~ '^tieout_cutover_'
-       or exists (select from pg_class where (relnamespace, relname, relkind) = (n.oid, 'progress', 'r')))
-"""
-_CLAIMS = """
-select to_json(claim) from (
-    select $1::text as schema, $2::boolean as trusted, spec as table, cut_at, c.oid::bigint as oid
-    from (select spec, {}) as listed
-    join pg_namespace n on nspname = spec #>> '{{target,schema}}'
-    join pg_class c on relnamespace = n.oid and relname = spec #>> '{{target,name}}') as claim
-"""
-# A pipeline that only reconciles follows no topic, and claims nothing.
-_STREAMED = "cut_at from @.tables where cut_at is not null or not removed and exists (select topic from @.progress)"
-
-
-class Claim(msgspec.Struct):
-    schema: str
-    trusted: bool  # its role has all the rights of ours, so its `where` is safe to run
-    table: Table
-    cut_at: datetime | None
-    oid: int
-
-    @property
-    def pipeline(self) -> str:
-        return self.schema.split("_", 2)[2]
-
-
-def read(target: Database) -> list[Claim]:
-    """The tables that other pipelines write, and those that any has cut over."""
-    claims: list[Claim] = []
-    for schema, trusted in target.rows(_LISTS):
-        listed = _STREAMED if schema.startswith("tieout_state_") else "cut_at from @.tables"
-        found = target.beside(schema).column(_CLAIMS.format(listed), schema, trusted)
-        claims += [claim for claim in msgspec.convert(found, list[Claim]) if claim.cut_at or schema != target.schema]
-    return claims
+from tieout.pg.row_sql import keys_wanted
+from tieout.store import neighbours, registry, state
+from tieout.store.neighbours import Claim
 
 
 def on(target: Database, claims: list[Claim], replica: Shape) -> list[Claim]:
@@ -79,14 +37,18 @@ def refusal(claim: Claim, replica: Shape) -> str:
 
 def loop(config: Config, source: Database, target: Database, table: Table) -> str | None:
     """Why a table may not be written, if another pipeline copies it the opposite way."""
-    if not config.source or table.source.origin != "catalog" or not (others := read(source.beside(target.schema))):
+    if (
+        not config.source
+        or table.source.origin != "catalog"
+        or not (others := neighbours.claims_in(source.beside(target.schema)))
+    ):
         return None
     for claim in on(source, others, table.source):
         is_partner = claim.schema == config.partner.state_schema and (
             table.settings.owners or claim.table.settings.owners
         )
         opposite = str(claim.table.source) == str(table.target) and not (claim.cut_at or is_partner)
-        if opposite and identity.is_source_of(source.beside(claim.schema), target):
+        if opposite and neighbours.source_database(source.beside(claim.schema)) == identity.of(target):
             return (
                 f"The pipeline {claim.pipeline} copies {table.target} the opposite way, so this would overwrite its "
                 "source. Check that source.dsn and target.dsn are not swapped. If they are right, cut the table over "
@@ -95,7 +57,7 @@ def loop(config: Config, source: Database, target: Database, table: Table) -> st
     return None
 
 
-def stake(target: Database, claims: list[Claim], table: Table) -> Table:
+def take(target: Database, claims: list[Claim], table: Table) -> Table:
     """Refuse a replica that is someone else's. Where the two can share it, each is kept to its own rows from now on."""
     for claim in on(target, claims, table.target):
         if claim.cut_at or not (claim.trusted and _are_apart(target, table, claim.table)):

@@ -24,26 +24,19 @@ def _is_copy(config: Config, source: Database, target: Database, schema: str) ->
     original, slot = source.beside(schema), _pipeline(schema).slot
     if installation.slot_status(target, slot):
         return False
-    if (ids := _ids(target.beside(schema))) == []:  # a dump of the schema alone leaves out the row with its id
+    if (
+        ids := installation.ids(target.beside(schema))
+    ) == []:  # a dump of the schema alone leaves out the row with its id
         return True
     lives_in_source = schema == config.capture_schema or installation.slot_status(source, slot)
     if not (lives_in_source and original.exists()) or catalog.is_one_database(source, target):
         return False
-    return ids is None or ids == _ids(original)
+    return ids is None or ids == installation.ids(original)
 
 
 def _pipeline(schema: str) -> Config:
     """As much of it as it takes to name its parts."""
     return Config(schema.removeprefix("tieout_capture_"))
-
-
-def _ids(db: Database) -> list[object] | None:
-    """None if we may not look."""
-    try:
-        with db.transaction():
-            return db.column("select id from @.pipeline")
-    except psycopg.errors.InsufficientPrivilege:
-        return None
 
 
 def remove(config: Config, source: Database, target: Database) -> list[str]:

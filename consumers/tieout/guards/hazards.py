@@ -12,7 +12,7 @@ from tieout.twoway import pair
 
 
 def of_source(config: Config, source: Database) -> Iterator[str]:
-    if config.source and config.captures and not config.is_back:  # the way forward has looked at both databases
+    if config.source and config.installs and not config.is_back:  # the way forward has looked at both databases
         yield from _publications(source, config.source.filtered_publications)
     yield from of_streaming(config, source)
 
@@ -25,7 +25,7 @@ def of_target(config: Config, target: Database) -> Iterator[str]:
 def of_healing(config: Config) -> Iterator[str]:
     """Healing starts the connectors, and makes our tables again only if the source has lost them."""
     for direction in pair.both(config):
-        if direction.captures:
+        if direction.installs:
             with pair.from_behind(direction), source_of(direction) as source:
                 found = list((of_streaming if source.exists() else of_source)(direction, source))
             yield from map(pair.reworded, found) if direction.is_back else found

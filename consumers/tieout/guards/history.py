@@ -12,9 +12,8 @@ from tieout.kafka import sample
 from tieout.kafka.records import decode
 from tieout.model.messages import Change, RawEvent
 from tieout.model.retry import wait_until
-from tieout.pg.arrays import arrays
 from tieout.pg.db import Database
-from tieout.store import markers
+from tieout.store import beats, changelog, markers, outbox
 from tieout.store.markers import Marker
 
 _COMMIT_SECONDS = 3  # the log can be read a moment before other sessions see the commit
@@ -35,14 +34,7 @@ def _remembered(config: Config, source: Database, seen: list[Marker]) -> bool:
     starts: dict[int, datetime | None] = {}  # by fence, when the server had started
 
     def all_known() -> bool:
-        starts.update(
-            source.rows(
-                """select fence, started from unnest($1::bigint[], $2::timestamptz[]) as marker (fence, at)
-                   left join @.beats using (fence, at)
-                   where fence >= (select min(fence) from @.beats)""",  # older ones are pruned, or from before a heal
-                *arrays(list({(marker.fence, marker.at) for marker in seen}), 2),
-            )
-        )
+        starts.update(beats.server_starts(source, {(marker.fence, marker.at) for marker in seen}))
         return None not in starts.values()
 
     if seen and not wait_until(all_known, _COMMIT_SECONDS, 0.2):
@@ -64,14 +56,10 @@ def _has_last_message(config: Config, source: Database, marker: Marker, end: int
         if not (earlier := [message for message in sent if message.at and message.at < restart]) and sent:
             break
         last = earlier[-1] if earlier else last
-    if last is None:
-        return True
-    table = "tieout.events" if isinstance(last, RawEvent) else "@.changelog"
-    return bool(source.value(f"select true from {table} where id = $1 order by xid desc limit 1", last.event_id))
+    return last is None or (outbox.has if isinstance(last, RawEvent) else changelog.has)(source, last.event_id)
 
 
 def forget(source: Database, target: Database) -> None:
     """Go on from the source as it is. Markers from before now may still be in Kafka, and prove nothing."""
-    with source.transaction():
-        source.run("delete from @.beats where fence < $1", source.value("select @.fence()"))
+    beats.forget(source)
     markers.clear(target)

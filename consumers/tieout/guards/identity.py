@@ -1,14 +1,11 @@
 """Which two databases a pipeline belongs to. A DSN that leads to any other is refused."""
 
-import contextlib
 import re
-
-import psycopg
 
 from tieout.config import Config
 from tieout.model.errors import ConfigError
 from tieout.pg.db import Database
-from tieout.store import state
+from tieout.store import accounts, state
 
 # A copy from a dump has another cluster or another OID. One from the files has fewer transactions.
 _DATABASE = """
@@ -32,14 +29,8 @@ def _identify(config: Config, source: Database) -> tuple[str | None, int]:
     return None, 0
 
 
-def is_source_of(state_schema: Database, db: Database) -> bool:
-    """Whether the pipeline with this state is known to read that database."""
-    with (
-        contextlib.suppress(psycopg.errors.UndefinedColumn, psycopg.errors.InsufficientPrivilege),  # an older format
-        state_schema.transaction(),
-    ):
-        return bool(state_schema.value("select source_database from @.pipeline") == db.value(_DATABASE))
-    return False
+def of(db: Database) -> str:
+    return str(db.value(_DATABASE))
 
 
 def is_replaced(config: Config, source: Database, target: Database) -> bool:
@@ -52,13 +43,14 @@ def require_source(config: Config, source: Database, target: Database) -> None:
     if is_replaced(config, source, target):
         raise WrongSource(f"The source is not the database that {config.name!r} has been reading. {_HEAL}")
     # The target is read first, since the source only moves ahead. With capture, `history` knows better.
-    if config.source and not config.captures and (state.read(target).source_xid or 0) > _identify(config, source)[1]:
+    if config.source and not config.installs and (state.read(target).source_xid or 0) > _identify(config, source)[1]:
         raise WrongSource(f"The source is behind where {config.name!r} last saw it, as an old copy would be. {_HEAL}")
 
 
 def remember_source(config: Config, source: Database, target: Database) -> None:
     """For a caller that has checked the source, or has been told to accept it."""
-    target.run("update @.pipeline set source_database = $1, source_xid = $2", *_identify(config, source))
+    database, xid = _identify(config, source)
+    state.update(target, source_database=database, source_xid=xid)
 
 
 def require_unswapped(config: Config, source: Database, target: Database) -> None:
@@ -71,9 +63,9 @@ def require_unswapped(config: Config, source: Database, target: Database) -> Non
 
 def is_other_target(config: Config, source: Database, target: Database) -> bool:
     """A source with capture prunes what its target has, so it can serve only one."""
-    if not (config.captures and source.exists()):
+    if not (config.installs and source.exists()):
         return False
-    known = source.value("select to_json(p) ->> 'target' from tieout.pipelines p where name = $1", config.slot)
+    known = accounts.read(source, config).target
     return bool(known and known != (str(state.read(target).id) if target.exists() else None))
 
 
@@ -86,7 +78,7 @@ def require_target(config: Config, source: Database, target: Database) -> None:
 
 
 def remember_target(config: Config, source: Database, target: Database) -> None:
-    source.run("update tieout.pipelines set target = $2 where name = $1", config.slot, state.read(target).id)
+    accounts.update(source, config, target=state.read(target).id)
 
 
 def require(config: Config, source: Database, target: Database, *, new_target: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from tieout.capture.describe import Wanted
+from tieout.capture.describe import SourceTable
 from tieout.config import Config
 from tieout.guards import hazards
 from tieout.model.errors import ConfigError
@@ -88,7 +88,7 @@ def source_for_installing(source: Database, config: Config, shapes: list[Shape])
             yield f"Only the owner of {shape} can enable triggers on it. Run GRANT {found[1]} TO {_role(source)}, {dba}"
 
 
-def triggers(source: Database, tables: list[Wanted]) -> Iterator[str]:
+def triggers(source: Database, tables: list[SourceTable]) -> Iterator[str]:
     known = installation.captured(source)
     for table in tables:
         shape, key = mapping.source_side(table.name, table.settings, table.relation)

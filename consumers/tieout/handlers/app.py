@@ -74,6 +74,8 @@ class Sink:
 
     def enqueue(self, tx: Any, key: object, payload: object = None) -> None:
         """Have the sink called if `tx` commits, after the calls that this key has already."""
+        from tieout.store import queue  # here, so that `import tieout` loads no database driver
+
         if (db := getattr(tx, "database", None)) is None:
             raise TieoutError("Only a handler can queue a call. Pass the `tx` that it was given.")
         if len(key := str(key)) > 255:
@@ -81,8 +83,7 @@ class Sink:
         tx.calls += 1  # an event that is handled again, as by a restored target, makes the same calls
         identity = uuid5(tx.cause, f"{db.schema} {self.name} {tx.calls}") if tx.cause else new_id()
         parent = traceparent(self.name, key, "call", identity)
-        insert = "insert into @.queue (sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5)"
-        db.run(insert, self.name, key, identity, encode(payload), parent)
+        queue.add_one(db, self.name, key, identity, encode(payload), parent)
 
 
 def defer(tx: Any, statement: Any, parameters: Any = ()) -> None:

@@ -15,27 +15,16 @@ import msgspec
 from tieout.model.errors import TieoutError
 from tieout.model.messages import Route
 from tieout.model.tables import duration
+from tieout.store.outbox_insert import COLUMNS, insert_statement
 
 T = TypeVar("T")
 
 _LARGEST_PAYLOAD = 900_000  # as the outbox's own constraint has it
 _IDEMPOTENCY_NAMESPACE = UUID("6f1d0c0e-54a3-4b7e-9d55-0b8f5c1e7a42")
-_INSERT = """insert into tieout.{} (id, aggregatetype, aggregateid, type, payload, traceparent{})
-values (cast({} as uuid), {}, {}, {}, {},
-        coalesce({}, nullif(left(current_setting('tieout.traceparent', true), 255), '')){})
-on conflict (id) do nothing"""
-_NAMES = ("id", "aggregate", "key", "type", "payload", "traceparent", "route")
 DATABASE_ID = "left(md5((pg_control_system()).system_identifier || current_database()), 12)"
 START = "Start"  # the command that begins a process
 
-Row = tuple[Any, ...]  # as `_NAMES`; only a command has a route
-
-
-@functools.cache
-def _statement(binary: bool, command: bool, *, named: bool) -> str:
-    *marks, route = [f":{name}" if named else "%s" for name in _NAMES]
-    columns, values = (", kind, route", f", 'command', {route}") if command else ("", "")
-    return _INSERT.format("binary_outbox" if binary else "outbox", columns, *marks, values)
+Row = tuple[Any, ...]  # as `COLUMNS`; only a command has a route
 
 
 class Avro:
@@ -166,7 +155,7 @@ def _add(
     row = (str(identity), aggregate, str(key), type, body, traceparent(aggregate, str(key), type, identity), *route)
     if max(map(len, row[1:4])) > 255:  # type: ignore[arg-type]
         raise TieoutError("An event's aggregate, key and type have at most 255 characters each. Shorten it.")
-    pending = _run(conn, functools.partial(_statement, isinstance(body, bytes), bool(route)), row)
+    pending = _run(conn, functools.partial(insert_statement, isinstance(body, bytes), bool(route)), row)
     return _then(pending, lambda _: identity)
 
 
@@ -213,7 +202,7 @@ def _run(conn: Any, statement: Callable[..., str], row: Row) -> Any:
     if hasattr(conn, "exec_driver_sql"):
         _require_transaction(not conn.connection.dbapi_connection.autocommit, "a connection that is not AUTOCOMMIT")
         result = conn.execute(
-            sys.modules["sqlalchemy"].text(statement(named=True)), dict(zip(_NAMES, row, strict=False))
+            sys.modules["sqlalchemy"].text(statement(named=True)), dict(zip(COLUMNS, row, strict=False))
         )
         return None if row else result.scalar()
     raise TieoutError(

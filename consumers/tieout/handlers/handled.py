@@ -6,11 +6,12 @@ from tieout.model.errors import ConfigError
 from tieout.model.messages import aggregate_stream, table_stream
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
+from tieout.store import state
 
 
 def reset(config: Config, target: Database) -> None:
     """Set-up is where handlers are dropped on purpose. The next consumer says which are left."""
-    target.run("update @.pipeline set handled = $1::text[]", "{}" if config.handlers else None)
+    state.update(target, handled="{}" if config.handlers else None)
 
 
 def require(config: Config, app: App, target: Database) -> None:
@@ -19,7 +20,7 @@ def require(config: Config, app: App, target: Database) -> None:
     streams = {*map(aggregate_stream, aggregates), *map(table_stream, app.change_handlers)}
     streams |= {f"commands to {receiver}" for receiver, _ in app.command_handlers}
     with target.transaction():
-        known = target.value("select handled from @.pipeline for update")
+        known = state.lock_handled(target)
         if known is None and not config.handlers:
             return
         lacking = sorted(set(known or ()) - streams - set(map(aggregate_stream, app.declared)))
@@ -29,4 +30,4 @@ def require(config: Config, app: App, target: Database) -> None:
                 "has none, so it would pass over their messages. Check `handlers` and the version of your code. "
                 "If you have removed them on purpose, run: tieout setup"
             )
-        target.run("update @.pipeline set handled = $1::text[]", array(sorted(streams)))
+        state.update(target, handled=array(sorted(streams)))

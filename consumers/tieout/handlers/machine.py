@@ -7,8 +7,8 @@ from uuid import UUID
 import msgspec
 
 from tieout.handlers.app import Process, Run, Step
-from tieout.handlers.commands import refusal_in
 from tieout.handlers.emit import encode, new_id
+from tieout.handlers.receivers import refusal_in
 from tieout.model.messages import Route
 from tieout.model.tables import duration
 from tieout.store.outbox import Outgoing
@@ -53,9 +53,9 @@ class Machine:
             self._succeed(step, undo, payload)
         elif route.outcome in ("retry", "cancel", "abandon"):
             self._obey(route, refusal_in(payload))
-        elif route.outcome == "refused" and one.doubt and one.doubt.id == route.command:
+        elif route.outcome == "refused" and one.unanswered and one.unanswered.id == route.command:
             self._note(f"{step} was refused, late: {refusal_in(payload)}")
-            one.doubt = None
+            one.unanswered = None
             if one.awaited is None:
                 self.advance()
         elif latest and route.outcome == "refused":
@@ -76,11 +76,11 @@ class Machine:
             step = next((name for name in reversed(done) if self._has_undo(name)), None)
         if step is not None:
             self._send(step, one.failure is not None, 1)
-        elif one.doubt and one.doubt.step in one.results:
+        elif one.unanswered and one.unanswered.step in one.results:
             self._stick(f"{one.failure}. But it succeeded once the rest was being compensated, and cannot be undone")
-        elif one.doubt:
+        elif one.unanswered:
             self._stick(
-                f"{one.failure}. The rest is compensated, and {one.doubt.step} may yet succeed. "
+                f"{one.failure}. The rest is compensated, and {one.unanswered.step} may yet succeed. "
                 "This ends by itself when its receiver answers"
             )
         else:
@@ -102,9 +102,9 @@ class Machine:
             msgspec.json.decode(payload, type=msgspec.Raw)  # anything but JSON would spoil the whole record
             one.results[step] = msgspec.Raw(payload)
             if one.failure and not self._has_undo(step):
-                one.doubt = Sent(step, False, new_id(), one.plan[step][0])
-            elif one.doubt and one.doubt.step == step:
-                one.doubt = None
+                one.unanswered = Sent(step, False, new_id(), one.plan[step][0])
+            elif one.unanswered and one.unanswered.step == step:
+                one.unanswered = None
         if awaited or one.awaited is None or one.state == "stuck":
             self.advance()
 
@@ -112,28 +112,28 @@ class Machine:
         if sent.undo:
             self._stick(f"The compensation of {sent.step} {how}")
             return
-        self.one.failure, self.one.doubt = f"{sent.step} {how}", None if settled else sent
+        self.one.failure, self.one.unanswered = f"{sent.step} {how}", None if settled else sent
         self._note(self.one.failure)
         self.advance()
 
     def _obey(self, order: Route, who: str) -> None:
         """An order to retry or to give up holds only for the command that its giver saw."""
-        one, sent = self.one, self.one.awaited or self.one.doubt
+        one, sent = self.one, self.one.awaited or self.one.unanswered
         if sent is None or (one.cancelled_by or one.failure if order.outcome == "cancel" else sent.id != order.command):
             return
         self._note(f"{order.outcome} by {who}")
         if order.outcome == "retry":
-            if sent.undo or sent.step not in one.results:  # to ask again is the only way to end a doubt
-                one.doubt = None if sent is one.doubt and sent.step in self.steps else one.doubt
+            if sent.undo or sent.step not in one.results:  # only asking again can tell what became of it
+                one.unanswered = None if sent is one.unanswered and sent.step in self.steps else one.unanswered
                 self._send(sent.step, sent.undo, 1)
         elif order.outcome == "abandon":
             one.given_up.append(sent.step)
-            one.doubt = None if one.doubt and one.doubt.step == sent.step else one.doubt
+            one.unanswered = None if one.unanswered and one.unanswered.step == sent.step else one.unanswered
             self.advance()
         else:
             one.cancelled_by = who
             if not sent.attempt or self._has_undo(sent.step):  # what cannot be undone is waited for
-                one.doubt = sent if sent.attempt else None
+                one.unanswered = sent if sent.attempt else None
                 self.advance()
 
     def _has_undo(self, name: str) -> bool:

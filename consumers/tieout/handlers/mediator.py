@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from tieout.config import Config
-from tieout.handlers import commands
+from tieout.handlers import receivers
 from tieout.handlers.app import Process
 from tieout.handlers.emit import encode, new_id, process_receiver, traceparent
 from tieout.handlers.handler import RawHandler
@@ -19,7 +19,7 @@ from tieout.model.errors import BadMessage
 from tieout.model.messages import RawEvent, Route
 from tieout.pg.db import Connection, Database
 from tieout.pipeline import fence
-from tieout.store import outbox, processes
+from tieout.store import beats, outbox, processes
 from tieout.store.processes import ENDED, Instance
 
 _TIMEOUTS = 1000  # in one transaction
@@ -41,7 +41,7 @@ class Mediator:
             machine.advance()
             self._save([machine], tx)
             if message.kind == "command":
-                commands.reply(tx.database, message, encode(message.event_id))
+                receivers.reply(tx.database, message, encode(message.event_id))
 
         return RawHandler(start)
 
@@ -77,7 +77,7 @@ def tell(
     """It takes the awaited receiver's name, so that it waits behind a reply from there that is parked."""
     messages = []
     for one in instances:
-        sent = one.awaited or one.doubt
+        sent = one.awaited or one.unanswered
         step = correlation(one.id, sent.step if sent else "", bool(sent and sent.undo))
         route = Route(
             pipeline,
@@ -95,9 +95,9 @@ def tell(
 
 def fire_timeouts(config: Config, source: Database, target: Database, stop: threading.Event) -> None:
     """An answer that is in Kafka is not late, however far behind we are. So catch up first."""
-    if moment := target.value("select now() from @.processes where deadline < now() limit 1"):
+    if moment := processes.overdue_now(target):
         ends = fence.foreign_ends(config, config.subscribed_topics)
-        fence.wait(config, target, fence.request(source), stop, ends=ends, expect_consumer=True)
+        fence.wait(config, target, beats.fence(source), stop, ends=ends, expect_consumer=True)
         while not stop.is_set():
             with target.transaction():
                 tell(target, config.name, overdue := processes.take_overdue(target, moment, _TIMEOUTS), "timeout")

@@ -21,7 +21,7 @@ from tieout.kafka.schema_registry import shared_registry
 from tieout.model.errors import BadMessage, Drift, Outage
 from tieout.model.messages import Change, RawEvent
 from tieout.model.retry import is_outage
-from tieout.store import held, inbox
+from tieout.store import held, inbox, situation
 from tieout.store.held import Hold
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _TOO_OLD = "The event is older than the inbox remembers, so it may have been han
 
 
 class TransactionEnded(Exception):
-    """A handler ended the transaction. The suspicion has been noted, and the batch must start again."""
+    """A handler ended the transaction. The batch must start again, with the precaution that has been noted."""
 
 
 class _Call(Struct, gc=False):
@@ -85,10 +85,10 @@ class HandlerRunner:
                 hold.ordered = True
                 self._stop(line, place)
         if calls:
-            tx.db.run("declare tieout_guard cursor with hold for select @.refuse_commit()")
+            situation.forbid_commit(tx.db)
             for lane in _lanes(calls):
                 self._run_lane(lane)
-            tx.db.run("close tieout_guard")
+            situation.allow_commit(tx.db)
         if self._unhandled:
             inbox.count_unhandled(tx.db, self._unhandled)
 
@@ -151,11 +151,11 @@ class HandlerRunner:
 
     def _run_lane(self, calls: list[_Call]) -> None:
         tx = self.tx
-        size = 1 if tx.suspicion.singly else len(calls) if calls[0].handler.batch else _CHUNK
+        size = 1 if tx.precautions.one_at_a_time else len(calls) if calls[0].handler.batch else _CHUNK
         chunks = deque(calls[start : start + size] for start in range(0, len(calls), size))
         while chunks:
             chunk = chunks.popleft()
-            if self._stopped or tx.suspicion.guilty:
+            if self._stopped or tx.precautions.ended_by:
                 chunk = [call for call in chunk if self._may_run(call)]
             if not chunk:
                 continue
@@ -184,7 +184,7 @@ class HandlerRunner:
         if call.line in self._stopped and self._stopped[call.line] < call.place:
             self.tx.hold([call.message], "waiting", _WAITING, claimed=True)
             return False
-        if error := self.tx.suspicion.guilty.get(call.message.event_id):
+        if error := self.tx.precautions.ended_by.get(call.message.event_id):
             self._park(call.message, error, call.handler, call.line, call.place)
             return False
         return True
@@ -226,9 +226,9 @@ class HandlerRunner:
         if self.tx.db.conn.closed:
             raise Outage(_LOST) from error
         if culprit:
-            self.tx.suspicion.guilty[culprit.message.event_id] = error
+            self.tx.precautions.ended_by[culprit.message.event_id] = error
         else:
-            self.tx.suspicion.singly = True
+            self.tx.precautions.one_at_a_time = True
         raise TransactionEnded from error
 
     def _park(self, message: Any, error: BaseException, handler: Handler | None, line: Line, place: Place) -> None:

@@ -52,7 +52,7 @@ Results = channels.SimpleQueue[tuple[str, threading.Thread, BaseException | None
 def wire(app: App) -> None:
     def requeue(call: RawEvent, tx: Connection) -> None:
         place, payload = int(call.route.correlation or 0), call.payload.decode()
-        queue.restore(tx.database, place, call.aggregate, call.key, call.event_id, payload, call.traceparent)
+        queue.add_one(tx.database, call.aggregate, call.key, call.event_id, payload, call.traceparent, place)
 
     handler = RawHandler(requeue)
     app.routers["call"] = lambda call: handler if call.record.offset() < 0 else None  # only our own dead letters

@@ -11,6 +11,7 @@ import msgspec
 P = TypeVar("P")
 Headers = Sequence[tuple[str, Any]]
 Partition = tuple[str, int]
+Key = tuple[str, ...]  # a row's key, as PostgreSQL text literals
 
 _HEADERS = ("id", "v", "kind", "aggregate", "type", "seq", "at", "traceparent", "route")
 NO_IMAGE = msgspec.Raw(b"null")

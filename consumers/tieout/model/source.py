@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from tieout.model.messages import Key
+
 # Values are None, text as PostgreSQL reads it, or bool, int, float, Decimal, date, time, datetime, timedelta, UUID,
 # bytes, and dict or list for JSON.
 Row = Mapping[str, Any]
-Key = tuple[str, ...]
 
 
 class Page(Struct):

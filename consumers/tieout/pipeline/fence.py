@@ -11,7 +11,7 @@ from tieout.kafka.cluster import Cluster
 from tieout.model.errors import Outage, TieoutError
 from tieout.model.messages import Partition
 from tieout.pg.db import Database
-from tieout.store import polls, progress, registry, state
+from tieout.store import beats, polls, progress, registry, state
 from tieout.store.registry import Replica
 
 CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
@@ -39,13 +39,6 @@ def consumers(target: Database) -> int:
             f"{target.schema} {_CONSUMING}",
         )
     )
-
-
-def request(source: Database) -> int:
-    """It is the one write that a read-only session makes."""
-    cursor = source.run("set transaction read write; select @.fence()")
-    cursor.nextset()
-    return int(cursor.fetchall()[0][0])
 
 
 def foreign_ends(config: Config, topics: list[str]) -> dict[Partition, int]:
@@ -112,7 +105,7 @@ def catch_up(
     Without `poll`, it is enough that what has been polled already is.
     """
     stop = stop or threading.Event()
-    number = request(source) if any(replica.spec.settings.is_captured for replica in replicas) else None
+    number = beats.fence(source) if any(replica.spec.settings.is_captured for replica in replicas) else None
     topics = [topic for replica in replicas if (topic := replica.spec.settings.topic)]
     if polled := [replica for replica in replicas if replica.spec.settings.kind == "poll"]:
         topics.append(config.polled_topic)

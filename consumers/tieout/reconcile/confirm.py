@@ -14,7 +14,7 @@ from tieout.pipeline import fence
 from tieout.reconcile.compare import Candidate, Comparison, Stopped
 from tieout.reconcile.sides import Seen, Side
 from tieout.reconcile.stage import Stage
-from tieout.store import changelog, held, polls, queue, registry, state
+from tieout.store import beats, changelog, held, polls, queue, registry, state
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Kind
 from tieout.twoway import pair
@@ -77,7 +77,7 @@ class Confirmer:
         """What the target has changed may still be on its way to a polled side."""
         if (sink := self.replica.spec.settings.sink) and (back := pair.back(self.config)) and self._horizon is None:
             with source_of(back) as source, target_of(back) as target:
-                fence.wait(back, target, fence.request(source), self.stop)
+                fence.wait(back, target, beats.fence(source), self.stop)
             wait_until(lambda: self.stop.is_set() or not queue.is_flowing(self.target.db, [sink]), _PUSH_SECONDS)
 
     def _look_at_target(self, keys: list[tuple[str, ...]]) -> list[tuple[Seen | None, int | None]]:

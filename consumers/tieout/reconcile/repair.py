@@ -5,17 +5,13 @@ from contextlib import closing
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
-from tieout.apply.projection import ROW_DIGEST, image_of
 from tieout.apply.transaction import Transaction
 from tieout.capture.sql import rows as postgres
 from tieout.model.messages import Change, key_text
 from tieout.model.tables import Table
-from tieout.pg.arrays import array
-from tieout.pg.catalog import qualified
-from tieout.pg.db import Database, quote
 from tieout.reconcile.confirm import Diverged, differ
-from tieout.reconcile.sides import Side, key_casts
-from tieout.store import polls
+from tieout.reconcile.sides import Side
+from tieout.store import polls, repairs
 from tieout.store.ledger import REPAIRED
 from tieout.store.registry import Replica
 
@@ -71,9 +67,12 @@ class Repairer:
                 else:
                     self._fail(change.key, "something else has just written to it. Run it again")
             if still:
-                ids = self._record(tx.db, list(still.values()))
+                kinds, stamps = zip(*((one.kind, one.stamp) for one, _ in still.values()), strict=True)
+                begun = repairs.begin(tx.db, self._replica, self._run, list(still), kinds, stamps)
+                ids = dict(zip(still, begun, strict=True))
                 self._applier.write(tx, Batch([change for _, change in still.values()]))
-                self._seal(tx, dict(zip(still, ids, strict=True)))
+                failed = [ids.pop(hold.message.key) for hold in tx.holds if isinstance(hold.message, Change)]
+                repairs.finish(tx.db, self._replica, list(ids.values()), failed)
                 if self._table.settings.kind == "poll":
                     polls.note_repairs(
                         tx.db, self._replica.id, {key: one.kind != "extra" for key, (one, _) in still.items()}
@@ -101,47 +100,3 @@ class Repairer:
 
     def _fail(self, key: Sequence[str], why: str) -> None:
         self.failure = self.failure or f"Key {key_text(key)} cannot be repaired: {why}."
-
-    def _record(self, db: Database, pairs: list[tuple[Diverged, Change]]) -> list[int]:
-        """Keep the rows and their ledger entries as they are, and return the records' ids."""
-        table, ledger, width = self._replica.spec, self._replica.ledger, len(self._replica.key_types)
-        names = [column.name for column in table.target.columns if not column.generated]
-        before = row_of(self._replica, image_of(names))
-        key = ", ".join(f"unnest(${number}::text[])" for number in range(1, width + 1))
-        return db.column(
-            f"""insert into @.repairs
-                    (run, table_name, key, kind, version, row_before, version_before, event_id_before, image_before)
-                select ${width + 1}, ${width + 2}, key, kind, stamp, {before}, l.version, l.event_id, l.image
-                from (select array[{key}] as key, unnest(${width + 3}::text[]) as kind,
-                             unnest(${width + 4}::numeric[]) as stamp) as r
-                left join lateral ({entry_of(self._replica)}) as l on true
-                returning id""",
-            *ledger.key_arrays([change.key for _, change in pairs]),
-            *(self._run, table.name, array([one.kind for one, _ in pairs]), array([one.stamp for one, _ in pairs])),
-        )
-
-    def _seal(self, tx: Transaction, ids: dict[tuple[str, ...], int]) -> None:
-        failed = [ids.pop(hold.message.key) for hold in tx.holds if isinstance(hold.message, Change)]
-        tx.db.run("delete from @.repairs where id = any ($1::bigint[])", array(failed))
-        seal = f"update @.repairs r set row_after = {digest_of(self._replica)} where id = any ($1::bigint[])"
-        tx.db.run(seal, array(list(ids.values())))
-
-
-def row_of(replica: Replica, expression: str) -> str:
-    """An expression over the replica's row `t` whose key is in `r.key`."""
-    casts = zip(replica.spec.target_key, key_casts(replica.spec), strict=True)
-    match = " and ".join(f"t.{quote(name)} = r.key[{number}]::{cast}" for number, (name, cast) in enumerate(casts, 1))
-    return f"(select {expression} from {qualified(replica.spec.target)} t where {match})"
-
-
-def digest_of(replica: Replica) -> str:
-    return row_of(replica, ROW_DIGEST)
-
-
-def entry_of(replica: Replica) -> str:
-    """The ledger's entry for the key in `r.key`."""
-    casts = enumerate(replica.key_types, 1)
-    return (
-        f"select * from {replica.ledger.name} "
-        f"where {' and '.join(f'k{n} = r.key[{n}]::{cast}' for n, cast in casts)} limit 1"
-    )

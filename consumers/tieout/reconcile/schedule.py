@@ -59,7 +59,7 @@ def wants_another_look(replica: Replica, last: Verdict | None, retry_after: floa
         rest = retry_after * max(1, last.seconds / 6)
         if (datetime.now(UTC) - last.at).total_seconds() >= rest + last.seconds:
             return True
-    if replica.doubt is None or replica.doubted_at is None:
+    if replica.unverified_because is None or replica.unverified_since is None:
         return False
     # A doubt outlives a run that found differences and was not asked to repair them.
-    return last is None or last.at <= replica.doubted_at or (repairs and last.verdict == "diverged")
+    return last is None or last.at <= replica.unverified_since or (repairs and last.verdict == "diverged")

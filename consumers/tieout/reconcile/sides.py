@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tieout.apply.conversions import narrows
-from tieout.apply.projection import live
 from tieout.model.tables import NUMBERS, Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
+from tieout.pg.row_sql import key_casts, live
 
 _PAGE_ROWS = 250_000
 # PostgreSQL's own hash sees every bit of these types. That of others does not: it ignores a numeric's sign, and folds
@@ -157,15 +157,6 @@ def both(table: Table, source: Database, target: Database, seed: int, since: str
         if since and (column := lookback_column(table)):
             side.window = f"{side.values[column].sql} >= {literal(since)}"
     return left, right
-
-
-def key_casts(table: Table) -> list[str]:
-    """From the source's key literals to the replica's key. Numbers go by way of numeric, since 5.00 is the key 5."""
-    pairs = zip(table.key_columns, map(table.target.column, table.target_key), strict=True)
-    return [
-        f"numeric::{copy.base}" if {origin.base, copy.base} <= NUMBERS and origin.sized != copy.sized else copy.base
-        for origin, copy in pairs
-    ]
 
 
 def _comparable(table: Table, name: str) -> tuple[Value, Value]:

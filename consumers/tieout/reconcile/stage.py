@@ -6,7 +6,8 @@ import msgspec
 
 from tieout.capture import opening, row_text
 from tieout.model.errors import TieoutError
-from tieout.model.source import Key, Row, Source
+from tieout.model.messages import Key
+from tieout.model.source import Row, Source
 from tieout.model.tables import Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified

@@ -13,15 +13,13 @@ import msgspec
 import psycopg
 from msgspec import Struct
 
-from tieout.apply import replaced
 from tieout.apply.applier import Applier
 from tieout.capture import declared, opening
 from tieout.config import Config
 from tieout.guards import identity
 from tieout.model.errors import TieoutError, counted
-from tieout.model.messages import table_stream
+from tieout.model.messages import Key, table_stream
 from tieout.model.retry import summary
-from tieout.model.source import Key
 from tieout.model.tables import INTEGERS, NUMBERS, Table, duration
 from tieout.pg import catalog
 from tieout.pg.db import reader_of, target_of
@@ -34,7 +32,7 @@ from tieout.reconcile.limit import Limit
 from tieout.reconcile.repair import Repairer
 from tieout.reconcile.sides import Side
 from tieout.reconcile.stage import Stage
-from tieout.store import polls, registry, state, verdicts
+from tieout.store import held, polls, registry, repairs, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Difference, Verdict
 
@@ -94,13 +92,9 @@ class Reconciler:
             with self.target.transaction():
                 verdicts.save(self.target, verdict)
                 if verdict.complete and (verdict.is_good or (request.repair and verdict.verdict == "diverged")):
-                    self.target.run(
-                        "update @.tables set doubt = null where id = $1 and doubted_at < $2", replica.id, started_at
-                    )
+                    registry.clear_unverified(self.target, replica, started_at)
                 if verdict.complete and verdict.is_good and replica.load_run:  # every row is the source's now
-                    self.target.run(
-                        "update @.tables set load_run = null, revision = revision + 1 where id = $1", replica.id
-                    )
+                    registry.set_load_run(self.target, name, None)
             return verdict
 
     def mend(self, name: str, keys: Sequence[Key]) -> Verdict:
@@ -124,7 +118,7 @@ class Reconciler:
     def _window(self, replica: Replica, verdict: Verdict, request: Request) -> str | None:
         """The first day that is covered. A table in doubt, or last found wanting as a whole, is covered whole."""
         lookback, last = replica.spec.settings.reconcile.lookback, verdicts.last(self.target, replica.name)
-        if not lookback or request.full or replica.doubt or (last and last.complete and not last.is_good):
+        if not lookback or request.full or replica.unverified_because or (last and last.complete and not last.is_good):
             return None
         since = str(self.target.value("select (now() - $1::interval)::date", duration(lookback)))
         verdict.complete, verdict.covered = False, f"{lookback_column(replica.spec)} from {since}"
@@ -145,7 +139,7 @@ class Reconciler:
             poll = polls.read(self.target).get(replica.id)
             stage = Stage(self._staging, replica.spec, source)
             stage.fill(poll, request.keys)
-            if poll and poll.spared and not request.mass_change:
+            if poll and poll.withheld_deletes and not request.mass_change:
                 request = msgspec.structs.replace(request, refusal=_CUT_SHORT)
             self._compare(replica, verdict, request, stage)
 
@@ -164,12 +158,14 @@ class Reconciler:
         comparison.run(existence=table.compares_rows)
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
         limit = Limit(
-            table.name, comparison, cause_known=bool(self.config.kafka and replica.doubt and replica.cause_known)
+            table.name,
+            comparison,
+            cause_known=bool(self.config.kafka and replica.unverified_because and replica.cause_known),
         )
         confirmer = Confirmer(self.config, replica, sides, self.stop, stage)
         repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
-        spared = 0
+        kept_unknown = 0
         for page in filter(None, (_beyond(tolerance, table, sides, page) for page in confirmer.diverged(comparison))):
             comparison.confirm([one.candidate for one in page])
             kinds.update(one.kind for one in page)
@@ -179,7 +175,7 @@ class Reconciler:
                 wanted = [
                     one for one in page if request.delete_unknown or one.kind != "extra" or one.version is not None
                 ]
-                spared += len(page) - len(wanted)
+                kept_unknown += len(page) - len(wanted)
                 wanted = [one for one in wanted if table.settings.makes_rows or one.kind == "changed"]
                 repairer.repair(wanted if request.mass_change else limit.admit(wanted))
                 verdict.repaired = repairer.repaired
@@ -190,12 +186,12 @@ class Reconciler:
         verdict.unconfirmed = confirmer.unconfirmed
         if (refusal := request.refusal or limit.refusal) and verdict.diverged:
             verdict.notes.append(refusal)
-        if spared:
+        if kept_unknown:
             verdict.notes.append(
-                f"tieout leaves {counted(spared, 'extra row')} that it never wrote. "
+                f"tieout leaves {counted(kept_unknown, 'extra row')} that it never wrote. "
                 "To delete such rows: tieout reconcile --repair"
             )
-        if replica.load_run and (lost := replaced.count(self.target, replica)):
+        if replica.load_run and (lost := sum(repairs.counts(self.target, replica.load_run).values())):
             undo = self.config.undo(replica.load_run)
             verdict.notes.append(f"The first load replaced {counted(lost, 'row')}. To put them back: {undo}")
         if repairer.failure:
@@ -209,13 +205,12 @@ class Reconciler:
             )
             unsure = True
         # The stream's rewriting a key mends it only if that change went in, and only the stream can be trusted to.
-        if (confirmer.overtaken or repairer.overtaken) and (not self.config.kafka or self._has_held(table.name)):
+        if (confirmer.overtaken or repairer.overtaken) and (
+            not self.config.kafka or held.any_of(self.target, [table_stream(table.name)])
+        ):
             verdict.notes.append("Some keys changed while they were being checked. Run it again.")
             unsure = True
         _conclude(verdict, verdict.diverged - repairer.repaired - repairer.overtaken, unsure)
-
-    def _has_held(self, name: str) -> bool:
-        return bool(self.target.value("select exists (select from @.held where stream = $1)", table_stream(name)))
 
 
 def _beyond(tolerance: float, table: Table, sides: tuple[Side, Side], page: list[Diverged]) -> list[Diverged]:

@@ -6,7 +6,6 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
-from tieout.apply import replaced
 from tieout.apply.applier import Applier
 from tieout.apply.changes import TableWriter
 from tieout.apply.transaction import Transaction
@@ -14,14 +13,11 @@ from tieout.config import Config
 from tieout.model.errors import ConfigError, Referenced, TieoutError, counted
 from tieout.model.messages import NO_IMAGE, Change
 from tieout.model.tables import Owners, Settings, Table
-from tieout.pg.arrays import array
-from tieout.reconcile.repair import digest_of, entry_of
-from tieout.store import registry, state, verdicts
-from tieout.store.ledger import REPAIRED, Guard
+from tieout.pg.db import Database
+from tieout.store import registry, repairs, state, verdicts
+from tieout.store.ledger import Guard
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
-
-_PAGE = 500
 
 
 class Undone(Struct):
@@ -30,17 +26,19 @@ class Undone(Struct):
     left: int  # they have changed since the repair
 
 
+def undoable(db: Database, run: int) -> dict[str, int]:
+    """By table, how many rows the run replaced."""
+    state.read(db)
+    if not (counts := repairs.counts(db, run)):
+        runs = repairs.latest_runs(db)
+        remedy = f"The latest runs with repairs: {', '.join(map(str, runs))}." if runs else "No run has any."
+        raise ConfigError(f"Run {run} has no repairs to undo. {remedy}")
+    return counts
+
+
 def undo(config: Config, run: int) -> list[Undone]:
     with Applier(config) as applier:
-        state.read(applier.db)
-        counts = applier.db.rows(
-            "select table_name, count(*) from @.repairs where run = $1 and not undone group by 1 order by 1", run
-        )
-        if not counts:
-            runs = applier.db.column("select distinct run from @.repairs where not undone order by 1 desc limit 5")
-            remedy = f"The latest runs with repairs: {', '.join(map(str, runs))}." if runs else "No run has any."
-            raise ConfigError(f"Run {run} has no repairs to undo. {remedy}")
-        return [_undo_table(applier, run, name, count) for name, count in counts]
+        return [_undo_table(applier, run, name, count) for name, count in undoable(applier.db, run).items()]
 
 
 def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
@@ -65,18 +63,7 @@ def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
 
 
 def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[int]:
-    rows = tx.db.rows(
-        f"""select id, key, row_before::text, to_json(version_before), event_id_before, image_before
-            from @.repairs r, lateral ({entry_of(replica)}) as l
-            where run = $1 and table_name = $2 and id > $3 and not undone
-              and l.version = r.version and (l.event_id = '{REPAIRED}' or kind = '{replaced.KIND}')
-              and row_after is not distinct from {digest_of(replica)}
-            order by id limit {_PAGE}""",
-        run,
-        replica.name,
-        after,
-    )
-    if not rows:
+    if not (rows := repairs.undoable(tx.db, replica, run, after)):
         return []
 
     def change(key: list[str], image: str | None, version: int = 0, event_id: UUID | None = None) -> Change:
@@ -96,9 +83,9 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
         change(key, image, version, event_id) for _, key, _, version, event_id, image in rows if version is not None
     ]
     replica.ledger.claim(tx.db, entries, replica.ledger.parameters(entries), Guard.ALWAYS)
-    replica.ledger.remove(tx.db, [row[1] for row in rows if row[3] is None])
-    tx.db.run("update @.repairs set undone = true where id = any ($1::bigint[])", array([row[0] for row in rows]))
-    return [row[0] for row in rows]
+    replica.ledger.remove(tx.db, [row.key for row in rows if row.version is None])
+    repairs.mark_undone(tx.db, ids := [row.id for row in rows])
+    return ids
 
 
 def _verbatim(replica: Replica) -> Replica:

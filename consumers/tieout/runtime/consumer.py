@@ -56,7 +56,7 @@ class Consumer:
         self._tracer = tracer
         self._applier = Applier(config, app)
         self._releaser = Releaser(self._applier, tracer)
-        self._source = source_of(config) if config.captures else None
+        self._source = source_of(config) if config.installs else None
         self._cluster = Cluster(config)
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] | None = None

@@ -14,7 +14,7 @@ from tieout.config import Config
 from tieout.ops.status import disk
 from tieout.ops.status.report import Status, TableStatus
 from tieout.reconcile import schedule
-from tieout.store.disk_usage import Holdings
+from tieout.store.disk_usage import DiskUsage
 from tieout.twoway import pair
 
 Sample = tuple[dict[str, object], float | None]
@@ -69,7 +69,7 @@ def _families(config: Config, now: Status, common: dict[str, object]) -> Iterato
         yield family
 
 
-def _disk_gauges(found: Holdings) -> dict[str, tuple[str, list[Sample]]]:
+def _disk_gauges(found: DiskUsage) -> dict[str, tuple[str, list[Sample]]]:
     logs = {"outbox": found.outbox} | ({"changelog": found.own.changelog} if found.own and found.own.changelog else {})
     has_slot = found.own is not None and found.own.wal_bytes is not None
     return {
@@ -185,7 +185,7 @@ def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
         "sink_age_seconds": ("Age of the oldest of them", [({"sink": s.sink}, s.age) for s in now.activity.sinks]),
         "poll_age_seconds": ("Age of the last poll that came to its end", per_poll("age")),
         "poll_overdue_seconds": ("By how much a polled table has been silent for too long", per_poll("overdue")),
-        "poll_spared_rows": ("Rows that a doubtful snapshot lacks, and that stay", per_poll("spared")),
+        "poll_spared_rows": ("Rows that stay, though the last snapshot lacks them", per_poll("withheld_deletes")),
         "processes": (
             "Processes that have not ended",
             [({"state": s}, now.activity.processes.get(s, 0)) for s in ("running", "compensating", "stuck") if known],

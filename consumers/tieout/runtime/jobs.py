@@ -27,10 +27,11 @@ from tieout.ops.status import notify
 from tieout.ops.status.inspector import Inspector
 from tieout.ops.status.report import Status
 from tieout.pg.db import Database, reader_of, source_of, target_of
+from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence, inputs
 from tieout.reconcile import schedule
 from tieout.runtime import prune
-from tieout.store import changelog, registry, state, verdicts
+from tieout.store import accounts, beats, registry, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict
 from tieout.telemetry.traces import Tracer
@@ -68,7 +69,7 @@ class Jobs:
         config = self.config
         self.start_feeding()
         for job, seconds, wanted in (
-            (self.load, 1, config.captures and config.target),
+            (self.load, 1, config.installs and config.target),
             (self.watch, 3, config.kafka and config.target),
             (self.account, 30, config.kafka),
             (self.reconcile, 1, config.can_reconcile),
@@ -90,7 +91,7 @@ class Jobs:
             self._spawn("poll", 0.05, poller.Poller(config, share, stop).run, everywhere=True, only_reads=True)
         for sink in self.app.sinks.values():
             self._spawn(f"sink {sink.name}", 0.5, functools.partial(self._dispatch, sink))
-        if config.captures and config.target and not config.is_back:  # also for processes that are no longer declared
+        if config.installs and config.target and not config.is_back:  # also for processes that are no longer declared
             self._spawn("timeouts", 0.5, lambda source, target: mediator.fire_timeouts(config, source, target, stop))
 
     def _dispatch(self, sink: Sink, _: Database, target: Database) -> None:
@@ -148,7 +149,7 @@ class Jobs:
 
     def load(self, source: Database, target: Database) -> None:
         def pass_fence() -> None:
-            fence.wait(self.config, target, fence.request(source), self.stop, expect_consumer=True)
+            fence.wait(self.config, target, beats.fence(source), self.stop, expect_consumer=True)
 
         refusals = []
         for replica in load.pending(target):
@@ -168,7 +169,7 @@ class Jobs:
         with target.locked("setup", wait=False, shared=True) as quiet:  # set-up and heal pass through odd states
             if quiet:
                 inputs.verify(self.config, self._cluster, target)
-                if self.config.captures:
+                if self.config.installs:
                     watch.check_source(self.config, source, target)
                     history.settle(self.config, source, target)
                 identity.require(self.config, source, target)
@@ -181,17 +182,17 @@ class Jobs:
 
     def account(self, source: Database, target: Database) -> None:
         config = self.config
-        if config.captures:
-            seen, number = changelog.snapshot(source), fence.request(source)
+        if config.installs:
+            seen, number = take_snapshot(source), beats.fence(source)
             if config.target:
                 with contextlib.suppress(fence.NotPassed):  # status has more to say about that
                     fence.wait(config, target, number, self.stop, expect_consumer=True)
                     self.audit(source, target, seen)
             elif config.relays:
-                published.audit(config, source, relay.passed(source, config))
+                published.audit(config, source, Snapshot(accounts.read(source, config).relay_cursor))
             elif self._slot_confirms(source):
                 published.audit(config, source, seen)
-        prune.prune(config, source if config.captures else None, target if config.target else None, self.stop)
+        prune.prune(config, source if config.installs else None, target if config.target else None, self.stop)
         if config.polled_topics:
             with contextlib.suppress(fence.NotPassed):
                 prune.forget_pushes(config, target, self.stop)
@@ -202,7 +203,7 @@ class Jobs:
         wait_until(lambda: self.stop.is_set() or source.value(passed, self.config.slot, here), _CONFIRM_SECONDS, 1)
         return bool(source.value(passed, self.config.slot, here))
 
-    def audit(self, source: Database, target: Database, seen: changelog.Snapshot) -> None:
+    def audit(self, source: Database, target: Database, seen: Snapshot) -> None:
         """A lost change is delivered at once: versions keep it in order. What has a handler waits for a person."""
         config = self.config
         whole = bool(state.read(target).missing)
@@ -230,16 +231,16 @@ class Jobs:
                 self.reconcile_all()  # which looks for new tables too
             elif names:
                 self._reconcile(names)
-            if config.captures:
+            if config.installs:
                 reconciliation.audit_outbox(config, source, target, None, self.stop)
-            target.run("update @.pipeline set scheduled_at = $1", now)
+            state.update(target, scheduled_at=now)
         else:
-            self.settle_doubts(target, _RETRY_UNVERIFIED_SECONDS, scheduled=True)
+            self.reconcile_due_tables(target, _RETRY_UNVERIFIED_SECONDS, scheduled=True)
 
     def _comparable(self, target: Database) -> list[Replica]:
-        return [replica for replica in registry.read(target).values() if replica.spec.has_source and not replica.cut_at]
+        return [replica for replica in registry.read(target).values() if replica.is_comparable]
 
-    def settle_doubts(self, target: Database, retry_after: float, *, scheduled: bool = False) -> None:
+    def reconcile_due_tables(self, target: Database, retry_after: float, *, scheduled: bool = False) -> None:
         """Reconcile the tables that are in doubt, that the last try could not check, or whose own time has come."""
         halts = state.halts(target)
         if any(halt.stream == state.PIPELINE for halt in halts):

@@ -23,14 +23,14 @@ from tieout.ops.setup import replicas
 from tieout.ops.status import inspector, notify
 from tieout.ops.status.report import Problem
 from tieout.pg import dumps
-from tieout.pg.arrays import array
 from tieout.pg.db import Database, target_of
+from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
 from tieout.runtime import server
 from tieout.runtime.consumer import Consumer
 from tieout.runtime.handlers import load_app
 from tieout.runtime.jobs import Jobs
-from tieout.store import changelog, queue, registry, state
+from tieout.store import beats, queue, registry, state
 from tieout.telemetry import metrics, traces
 from tieout.telemetry.traces import Tracer
 from tieout.twoway import pair
@@ -175,7 +175,7 @@ class Pipeline:
             return
         if not target.exists():
             identity.require(config, source, target)
-        if not (config.captures or config.tables):  # a subscriber has nothing else to set up
+        if not (config.installs or config.tables):  # a subscriber has nothing else to set up
             inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
             requirements.refuse(() if target.exists() else hazards.of_target(config, target))
             with target.transaction(), dumps.kept_working(target):
@@ -193,7 +193,7 @@ class Pipeline:
         for name in self.app.change_handlers.keys() - tables.keys():
             raise ConfigError(f"A handler is for changes to {name!r}, which is not set up.{nearest(name, tables)}")
         handled.require(config, self.app, target)
-        target.run("update @.tables set handled = name = any ($1::text[])", array(list(self.app.change_handlers)))
+        registry.note_handled(target, self.app.change_handlers)
         state.lift_for_new_code(target)
         for stream in (*map(table_stream, tables), *(aggregate_stream(name) for name, _ in self.app.event_handlers)):
             metrics.expect_stream(stream)
@@ -212,11 +212,11 @@ class Pipeline:
             return
         state.require_running(target)
         seen = number = None
-        if config.captures:
+        if config.installs:
             while load.pending(target) and not self.stop.is_set():
                 with target.locked("load"):
                     self.jobs.load(source, target)
-            seen, number = changelog.snapshot(source), fence.request(source)
+            seen, number = take_snapshot(source), beats.fence(source)
         if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
             self.stop.wait(duration(config.reconcile.settle).total_seconds())
         for replica in registry.read(target).values():
@@ -231,4 +231,4 @@ class Pipeline:
                 self.jobs.audit(source, target, seen)
         if config.can_reconcile:
             self.jobs.watch(source, target)
-            self.jobs.settle_doubts(target, 0)
+            self.jobs.reconcile_due_tables(target, 0)

@@ -33,6 +33,8 @@ def names(target: Database) -> list[str]:
 
 
 def forget(target: Database, tables: Collection[str]) -> None:
+    if target.exists():  # a table that has left the registry has its cutover there too
+        target.run("update @.tables set cut_at = null where removed and name = any ($1::text[])", array(list(tables)))
     if (kept := _beside(target)).exists():
         kept.run("delete from @.tables where name = any ($1::text[])", array(list(tables)))
         if not names(target):

@@ -17,7 +17,7 @@ class Log(Struct):
     bytes_per_second: float | None  # on average since its oldest row; unknown if we may not read it
 
 
-class Holder(Struct):
+class PipelineUsage(Struct):
     slot: str  # which names the pipeline, even one that has no slot
     wal_bytes: int | None
     unread_slot: bool
@@ -25,16 +25,16 @@ class Holder(Struct):
     waiting_seconds: float  # the age of the oldest message that it has not accounted for
 
 
-class Holdings(Struct):
+class DiskUsage(Struct):
     wal_bytes_per_second: float  # what the server has written since its last checkpoint. An unread slot keeps it all
     wal_limit: int | None  # max_slot_wal_keep_size
     usual_wal_bytes: int  # max_wal_size, which the server may keep with no slot at all
     outbox: Log
-    own: Holder | None
-    others: list[Holder]
+    own: PipelineUsage | None
+    others: list[PipelineUsage]
 
 
-def read(db: Database, slot: str) -> Holdings:
+def read(db: Database, slot: str) -> DiskUsage:
     rate, limit, usual = db.rows(
         """select ((pg_current_wal_lsn() - redo_lsn)
                    / greatest(extract(epoch from now() - checkpoint_time), $1))::float8,
@@ -54,16 +54,18 @@ def read(db: Database, slot: str) -> Holdings:
     )
     outbox = _log(db, "tieout", ["outbox", "binary_outbox"]) or Log(0, None)
     found = {row[0]: _holder(db, *row) for row in holders}
-    return Holdings(rate, limit, usual, outbox, found.pop(slot, None), list(found.values()))
+    return DiskUsage(rate, limit, usual, outbox, found.pop(slot, None), list(found.values()))
 
 
-def _holder(db: Database, slot: str, wal: int | None, unread: bool, accounted: int | None, owed: int | None) -> Holder:
+def _holder(
+    db: Database, slot: str, wal: int | None, unread: bool, accounted: int | None, owed: int | None
+) -> PipelineUsage:
     schema = slot.replace("_", "_capture_", 1)
     changelog = _log(db, schema, ["changelog", "oversize"])
     ages = [_oldest(db, "tieout.events", owed)] if owed is not None else []
     if changelog and changelog.bytes_per_second is not None:
         ages.append(_oldest(db, quote(schema, "changelog"), accounted or 0))
-    return Holder(slot, wal, unread, changelog, max((age for age in ages if age), default=0))
+    return PipelineUsage(slot, wal, unread, changelog, max((age for age in ages if age), default=0))
 
 
 def _log(db: Database, schema: str, tables: list[str]) -> Log | None:

@@ -193,3 +193,23 @@ def covered(db: Database, stream: str, keys: Sequence[Sequence[str]]) -> list[in
     """For each key, the highest version that is held or that a person has discarded, or -1."""
     found = newest(db, stream, keys)
     return [found.get(line_key(key_text(key)), ("", -1))[1] for key in keys]
+
+
+def any_of(db: Database, streams: Sequence[str]) -> str | None:
+    """One of these streams that has a held message, if any has."""
+    stream: str | None = db.value("select stream from @.held where stream = any ($1::text[]) limit 1", array(streams))
+    return stream
+
+
+def any_claimed(db: Database) -> bool:
+    """Whether any held message is owed to a handler."""
+    return bool(db.value("select exists (select from @.held where claimed)"))
+
+
+def set_state(db: Database, stream: str, state: HeldState) -> None:
+    db.run("update @.held set state = $2 where stream = $1", stream, state)
+
+
+def versions(db: Database, ids: Sequence[int]) -> dict[int, int]:
+    rows = db.rows("select id, version from @.held where id = any ($1::bigint[]) and version is not null", array(ids))
+    return {held_id: int(version) for held_id, version in rows}

@@ -10,8 +10,10 @@ import psycopg
 
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
+from tieout.store import state
 
-_WORTH_A_BET = 200  # ids: that all are new, which halves the cost
+# With this many ids, a plain INSERT is tried first. It costs half as much, and fails only if an id is not new.
+_PLAIN_INSERT_FROM = 200
 
 
 def claim(db: Database, ids: Sequence[UUID | None], times: Sequence[datetime | None]) -> set[UUID]:
@@ -20,7 +22,7 @@ def claim(db: Database, ids: Sequence[UUID | None], times: Sequence[datetime | N
         "insert into @.inbox select unnest($1::uuid[]), unnest($2::timestamptz[])",
         (array(ids), array(times)),
     )
-    if len(ids) > _WORTH_A_BET:
+    if len(ids) > _PLAIN_INSERT_FROM:
         with contextlib.suppress(psycopg.errors.UniqueViolation), db.savepoint():
             db.run(insert, *parameters)
             return set()
@@ -58,3 +60,15 @@ def count_unhandled(db: Database, counts: Counter[tuple[str, str]]) -> None:
 
 def unhandled(db: Database) -> dict[str, int]:
     return dict(db.rows("select aggregate || ' ' || type, events from @.unhandled order by 1"))
+
+
+def claimed_at(db: Database, event_id: UUID | None) -> datetime | None:
+    """The event's own time, if the inbox has it."""
+    at: datetime | None = db.value("select at from @.inbox where event_id = $1", event_id)
+    return at
+
+
+def clear(db: Database) -> None:
+    """Forget every event, those that are held too."""
+    db.run("truncate @.inbox, @.unhandled; delete from @.held where stream like 'aggregate %'")
+    state.update(db, inbox_horizon=None)

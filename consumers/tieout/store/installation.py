@@ -4,6 +4,7 @@ import time
 from datetime import datetime
 
 import msgspec
+import psycopg
 
 from tieout.model.tables import Settings, Shape, Table
 from tieout.pg import catalog
@@ -126,3 +127,17 @@ def login(db: Database) -> dict[str, str]:
         "password": info.password,
     }
     return found | {key: value for key, value in info.get_parameters().items() if key in ("sslmode", "sslrootcert")}
+
+
+def ids(db: Database) -> list[object] | None:
+    """The installation's id, in a list that a dump of the schema alone leaves empty. None if we may not look."""
+    try:
+        with db.transaction():
+            return db.column("select id from @.pipeline")
+    except psycopg.errors.InsufficientPrivilege:
+        return None
+
+
+def marked_partitions(db: Database) -> list[tuple[str, int]]:
+    """The first connector's topics, each with its number of partitions."""
+    return db.rows("select topic, partitions from @.topics where not wal order by 1")

@@ -11,6 +11,7 @@ from tieout.model.messages import NO_IMAGE, Change, log_version
 from tieout.pg.arrays import array, arrays, unnest
 from tieout.pg.db import Database
 from tieout.store import log_order
+from tieout.store.changelog import ChangePage
 
 Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
 REPAIRED = UUID(int=0)  # the event_id of a repair: it has read the row itself, so no change of its version outranks it
@@ -83,6 +84,38 @@ class Ledger:
     def drop(self, db: Database) -> None:
         db.run(f"drop table if exists {self.name}")
         log_order.forget(db, self._table_id)
+
+    def is_empty(self, db: Database) -> bool:
+        return not db.value(f"select true from {self.name} limit 1")
+
+    def select_older(self, columns: str) -> str:
+        """A query for these columns of the live entries whose version is below $1."""
+        return f"select {columns} from {self.name} where version < $1 and image is not null"
+
+    def remove_older(self, db: Database, version: int) -> None:
+        db.run(f"delete from {self.name} where version < $1", version)
+
+    def written_by(self, db: Database, event_id: UUID | None, milliseconds: int) -> list[tuple[list[str], bool]]:
+        """The key that this change wrote, and whether it is deleted. It is a scan, since there is no index."""
+        with db.transaction():
+            db.run(f"set local statement_timeout = {milliseconds}")
+            select = f"select {self.key_literals}, coalesce(image, 'null') = 'null' from {self.name} l"
+            return db.rows(f"{select} where event_id = $1 limit 1", event_id)
+
+    def not_plainly_applied(self, db: Database, page: ChangePage) -> list[tuple[int, int, str, str, str]]:
+        """The xid, version, table, Kafka key and id of each change that the ledger or the inbox lacks."""
+        casts = enumerate(zip(self.keys, self.key_types, strict=True))
+        same_key = " and ".join(f"l.{key} = (parts ->> {place})::{type}" for place, (key, type) in casts)
+        return db.rows(
+            f"""select xid, s.version, $1, key, id::text
+                from (select unnest($2::bigint[]) as xid, unnest($3::bigint[]) as version,
+                             string_to_table($4, chr(30)) as key, unnest($5::uuid[]) as id) as s,
+                     lateral (select substr(key, length($1) + 2)::json as parts offset 0) as k
+                where not exists (select from {self.name} l where {same_key} and l.version >= s.version offset 0)
+                   or id is not null and not exists (select from @.inbox where event_id = id offset 0)
+                order by s.version""",
+            *page,
+        )
 
     def highest(self, db: Database) -> int:
         return int(db.value(f"select coalesce(max(version), 0) from {self.name}"))

@@ -76,11 +76,6 @@ def leave_rivals(db: Database, table_id: int, rivals: Iterable[Change]) -> None:
         )
 
 
-def held_versions(db: Database, ids: Sequence[int]) -> dict[int, int]:
-    rows = db.rows("select id, version from @.held where id = any ($1::bigint[]) and version is not null", array(ids))
-    return {held_id: int(version) for held_id, version in rows}
-
-
 def forget(db: Database, table_id: int) -> None:
     for table in ("binlogs", "moves", "rivals"):
         db.run(f"delete from @.{table} where table_id = $1", table_id)

@@ -1,14 +1,19 @@
-"""Writes commands and replies into the outbox, which must be in the database that the handlers write to."""
+"""The outbox, which keeps each event, command and reply until every pipeline has accounted for it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, cast
 from uuid import UUID
 
 import msgspec
 
-from tieout.model.messages import Route
-from tieout.pg.arrays import arrays
+from tieout.config import Config
+from tieout.model.messages import Route, StoredRecord, event_record
+from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
+from tieout.pg.snapshots import Snapshot
+from tieout.store import accounts
+from tieout.store.accounts import BETWEEN, PAGE_ROWS, delete_oldest, read_detached
 
 
 class Outgoing(NamedTuple):
@@ -23,6 +28,7 @@ class Outgoing(NamedTuple):
 
 
 def add(db: Database, messages: Sequence[Outgoing]) -> None:
+    """For commands and replies, whose outbox must be in the database that the handlers write to."""
     if messages:
         db.run(
             """insert into tieout.outbox (id, kind, aggregatetype, aggregateid, type, payload, traceparent, route)
@@ -30,3 +36,87 @@ def add(db: Database, messages: Sequence[Outgoing]) -> None:
                                     $8::text[])""",
             *arrays([(*message[:-1], msgspec.json.encode(message.route).decode()) for message in messages], 8),
         )
+
+
+def owed(db: Database, config: Config, since: int, seen: Snapshot) -> Iterator[list[tuple[int, int, UUID]]]:
+    """xid, seq and id of the events that are owed to this pipeline."""
+    owed_after = accounts.read(db, config).owed_after
+    select = """select xid, seq, id from tieout.events
+                where (xid, seq) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8, $3::text::pg_snapshot)
+                  and pg_visible_in_snapshot(xid::text::xid8, $4::text::pg_snapshot) is not true"""
+    after = (since, -1)
+    while rows := db.rows(f"{select} order by 1, 2 limit {PAGE_ROWS}", *after, seen.text, owed_after):
+        after = rows[-1][:2]
+        yield rows
+
+
+def records(db: Database, config: Config, ids: Sequence[UUID]) -> list[StoredRecord]:
+    return list(read_events(db, config, "id = any ($1::uuid[])", array(ids)))
+
+
+def read_events(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
+    select = f"""select aggregateid, payload, id::text, format::text, kind, aggregatetype, type, seq::text,
+                        to_char(created_at, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), traceparent, route
+                 from tieout.events where {condition}
+                 order by (select max(place) from @.commits c where c.xid = events.xid) nulls first, events.seq"""
+    for key, payload, *headers in read_detached(db, select, parameters):
+        yield event_record(config.events_topic, key, payload, headers)
+
+
+def prune(db: Database, age: timedelta, *, archive: bool) -> int:
+    pruned = 0
+    for table in ("tieout.outbox", "tieout.binary_outbox"):
+        delete = delete_oldest(table, "seq", "select min(accounted) from tieout.pipelines")
+        if archive:
+            delete = f"with gone as ({delete} returning *) insert into tieout.outbox_archive select * from gone"
+        pruned += db.run(delete, age).rowcount
+    return pruned
+
+
+def exists(db: Database) -> bool:
+    return bool(db.value("select to_regclass('tieout.outbox')"))
+
+
+def is_used(db: Database) -> bool:
+    """Whether it has an event, or any pipeline has been installed beside it."""
+    used = "select exists (select from tieout.events) or exists (select from tieout.versions where part <> 'outbox')"
+    return bool(db.value(used))
+
+
+def has(db: Database, event_id: UUID | None) -> bool:
+    return bool(db.value("select true from tieout.events where id = $1", event_id))
+
+
+def written_by(db: Database, xid: int) -> list[UUID]:
+    return db.column("select id from tieout.events where xid = $1", xid)
+
+
+def uncommitted(db: Database) -> list[Any]:
+    """What the current transaction has written: id, receiver or aggregate, key, type, payload, time, kind and route."""
+    return db.rows(
+        """select id, aggregatetype, aggregateid, type, coalesce(payload, 'null'), created_at, kind,
+                  nullif(route, '')::json
+           from tieout.outbox where xid = pg_current_xact_id()::text::bigint order by seq"""
+    )
+
+
+def count_since(db: Database, xid: int) -> int:
+    return int(db.value("select count(*) from tieout.events where xid >= $1", xid))
+
+
+def first_xid(db: Database, ids: Sequence[UUID], at_most: int) -> int:
+    return int(
+        db.value("select least(min(xid), $2) from tieout.events where id = any ($1::uuid[])", array(ids), at_most)
+    )
+
+
+def oldest(db: Database, since: int = 0, among: int | None = None) -> datetime | None:
+    """The earliest time of the events from transaction `since` on, or of the first `among` of them."""
+    first = "select created_at from tieout.events where xid >= $1 order by xid limit $2"
+    return cast(datetime | None, db.value(f"select min(created_at) from ({first}) as first", since, among))
+
+
+def seconds_waiting(db: Database, cursor: str, seen: Snapshot) -> float:
+    """The age of the first event that `seen` sees and `cursor` does not."""
+    select = f"select date_part('epoch', now() - created_at) from tieout.events where {BETWEEN} order by xid limit 1"
+    return float(db.value(select, cursor, seen.text) or 0)

@@ -2,20 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 import psycopg
-from msgspec import Struct
+from msgspec import Struct, field
 
+from tieout.model.errors import redact
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
+from tieout.store.state import storable
 
 _PAGE = 10_000
 _LIVE = "from @.polls p join @.tables on id = table_id where cut_at is null"
 
 
-class Poll(Struct):
+class Poll(Struct, kw_only=True):
     table_id: int
     cursor: str | None
     position: int
@@ -25,7 +27,7 @@ class Poll(Struct):
     began_at: datetime | None
     news_at: datetime
     error: str | None
-    spared: int
+    withheld_deletes: int = field(name="spared")  # rows that the last snapshot lacked, and that were not deleted
     lateness: float
 
 
@@ -79,7 +81,7 @@ def record(db: Database, table_id: int, keys: Sequence[str], digests: Sequence[i
     )
 
 
-def doubt_pending(db: Database, poll: Poll) -> None:
+def resend_pending(db: Database, poll: Poll) -> None:
     """Some of those may have reached Kafka, and some not. Whatever a poll next finds for their keys must go out."""
     unsure = "update @.sent set digest = 0, position = former where table_id = $1 and position = $2"
     with db.transaction():
@@ -140,3 +142,30 @@ def respelled(db: Database, table_id: int, key_types: Sequence[str], keys: list[
 def absent(db: Database, count: int) -> Iterator[list[str]]:
     for start in range(0, count, _PAGE):
         yield db.column("select key from pg_temp.absent where number > $1 and number <= $2", start, start + _PAGE)
+
+
+def forget_cursor(db: Database, table_id: int) -> None:
+    db.run("update @.polls set cursor = null where table_id = $1", table_id)
+
+
+def note_pending(db: Database, table_id: int, position: int) -> None:
+    db.run("update @.polls set pending = $2 where table_id = $1", table_id, position)
+
+
+def checkpoint(db: Database, poll: Poll, *, had_news: bool) -> None:
+    """Kafka has all that was pending."""
+    db.run(
+        """update @.polls set cursor = $2, position = $3, pending = null, last_key = $4, spared = $5, lateness = $6,
+                              news_at = case when $7 then now() else news_at end where table_id = $1""",
+        *(poll.table_id, poll.cursor, poll.position, poll.last_key, poll.withheld_deletes, poll.lateness, had_news),
+    )
+
+
+def finish(db: Database, table_id: int, began: datetime, error: str | None, interval: timedelta) -> None:
+    """A slow source is left alone for as long as it was kept busy, up to a minute."""
+    db.run(
+        """update @.polls set tried_at = $2, began_at = case when $3::text is null then $2 else began_at end,
+                              error = $3, due_at = now() + greatest($4, least(now() - $2, '1 min'))
+           where table_id = $1""",
+        *(table_id, began, error and storable(redact(error)), interval),
+    )

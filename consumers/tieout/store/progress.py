@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import cast
 
 import msgspec
 import psycopg
@@ -106,3 +107,8 @@ def take_over(db: Database, partitions: Iterable[Partition]) -> list[Progress]:
         )
         raise
     return read(db)
+
+
+def source_time(db: Database) -> datetime | None:
+    """How far the target has got, by the source's clock."""
+    return cast(datetime | None, db.value("select coalesce(min(fence_at), max(reached_at)) from @.progress"))

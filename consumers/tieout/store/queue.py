@@ -42,11 +42,20 @@ def add(db: Database, sink: str, calls: Sequence[tuple[UUID, str, str]]) -> None
     db.run(insert, sink, *arrays(calls, 3))
 
 
-def restore(
-    db: Database, place: int, sink: str, key: str, call_id: UUID, payload: str, traceparent: str | None
+def add_one(
+    db: Database, sink: str, key: str, call_id: UUID, payload: str, traceparent: str | None, place: int | None = None
 ) -> None:
-    insert = "insert into @.queue (id, sink, key, call_id, payload, traceparent) values ($1, $2, $3, $4, $5, $6)"
-    db.run(f"{insert} on conflict do nothing", place, sink, key, call_id, payload, traceparent)
+    """At the end of the queue, or back in the `place` that it had before it was parked."""
+    insert = "insert into @.queue (sink, key, call_id, payload, traceparent, id) values ($1, $2, $3, $4, $5, {})"
+    if place is None:
+        db.run(insert.format("default"), sink, key, call_id, payload, traceparent)
+    else:
+        db.run(f"{insert.format('$6')} on conflict do nothing", sink, key, call_id, payload, traceparent, place)
+
+
+def payloads(db: Database, sink: str) -> list[tuple[str, str]]:
+    """Each call's key and payload, in order."""
+    return db.rows("select key, payload from @.queue where sink = $1 order by id", sink)
 
 
 def due(db: Database, sink: str, busy: Sequence[str]) -> list[Queued]:

@@ -9,6 +9,7 @@ import msgspec
 from tieout.apply.projection import Projection
 from tieout.config import Config
 from tieout.model.errors import ConfigError, nearest
+from tieout.model.lifecycle import TableState, Transition
 from tieout.model.tables import INTEGERS, Column, Shape, Table
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
@@ -16,29 +17,56 @@ from tieout.pg.db import Database
 from tieout.store import polls
 from tieout.store.ledger import Ledger
 
+# How each state is stored. `loaded` outlasts LOSE_CAPTURE, so a new kind of capture need not load the table again.
+_STATE = """case when removed then 'removed' when cut_at is not null then 'cut over'
+                 when not captured then 'new' when not loaded then 'loading' else 'live' end"""
+_ENTER = {
+    TableState.NEW: "captured = false",
+    TableState.LOADING: "captured = true, loaded = false",
+    TableState.LIVE: "captured = true, loaded = true, cut_at = null",
+    TableState.CUT_OVER: "cut_at = now(), doubt = null",
+    TableState.REMOVED: "removed = true",
+}
+_STORED_AS = {"load_version": "born", "unverified_because": "doubt", "unverified_since": "doubted_at"}
 
-class Replica(msgspec.Struct, dict=True):
+
+class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
+    """One row of `tables`. Its columns are described in schema_*.sql."""
+
     name: str
     id: int
     spec: Table
-    revision: int
+    state: TableState
+    revision: int  # rises with each change that a consumer must know of
     key_types: list[str]
     input_types: dict[str, str]
-    born: int
+    load_version: int
     floor: int
     handled: bool
-    captured: bool
     loaded: bool
     load_cursor: list[str] | None
     loaded_rows: int
     storage: str | None
-    doubt: str | None
-    doubted_at: datetime | None
+    unverified_because: str | None
+    unverified_since: datetime | None
     unknown: list[str]
-    removed: bool
     cut_at: datetime | None = None
     cause_known: bool | None = None
     load_run: int | None = None
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether its changes are captured and written to the replica."""
+        return self.state in (TableState.LOADING, TableState.LIVE)
+
+    @property
+    def removed(self) -> bool:
+        return self.state is TableState.REMOVED
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether there is a source that says what it should hold."""
+        return self.spec.has_source and not self.cut_at
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -49,13 +77,33 @@ class Replica(msgspec.Struct, dict=True):
         return Projection(self.spec, self.ledger, self.input_types, loaded=self.loaded)
 
 
+def _select(db: Database, condition: str, *parameters: object) -> list[Replica]:
+    select = f"select to_json(t) from (select *, {_STATE} as state from @.tables where {condition}) t order by name"
+    return msgspec.convert(db.column(select, *parameters), list[Replica])
+
+
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
-    rows = db.column("select to_json(t) from @.tables t where $1 or not removed order by name", removed)
-    return {replica.name: replica for replica in msgspec.convert(rows, list[Replica])}
+    return {replica.name: replica for replica in _select(db, "$1 or not removed", removed)}
+
+
+def find(db: Database, name: str) -> Replica | None:
+    return next(iter(_select(db, "name = $1 and not removed", name)), None)
+
+
+def revision(db: Database) -> int:
+    """It changes whenever `read` would give something new that a consumer must know of."""
+    return int(db.value("select coalesce(sum(revision), 0) from @.tables"))
+
+
+def move(db: Database, name: str, transition: Transition) -> bool:
+    """The only way to change a table's state. Returns false, and does nothing, if it is not where that starts."""
+    starts, end = transition.value
+    update = f"update @.tables set {_ENTER[end]}, revision = revision + 1 where name = $1 and {_STATE} = any ($2)"
+    return bool(db.run(update, name, list(map(str, starts))).rowcount)
 
 
 def by_id(db: Database, table_id: int) -> Replica:
-    return msgspec.convert(db.value("select to_json(t) from @.tables t where id = $1", table_id), Replica)
+    return _select(db, "id = $1", table_id)[0]
 
 
 def marked_topics(db: Database, config: Config) -> list[str]:
@@ -71,8 +119,8 @@ def input_topics(db: Database, config: Config) -> list[str]:
 
 
 def require(db: Database, name: str) -> Replica:
-    if found := db.value("select to_json(t) from @.tables t where name = $1 and not removed", name):
-        return msgspec.convert(found, Replica)
+    if found := find(db, name):
+        return found
     remedy = nearest(name, read(db)) or " Add it to tieout.toml, and run: tieout setup"
     raise ConfigError(f"The table {name!r} is not set up.{remedy}")
 
@@ -123,7 +171,7 @@ def _input_types(db: Database, table: Table) -> str:
     return msgspec.json.encode({name: column.base + collate(db, column) for name, column in known.items()}).decode()
 
 
-def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None:
+def save(db: Database, table: Table, old: Replica | None, load_version: int = 0) -> None:
     """Add a table, or change it, in the caller's transaction."""
     key_types = _key_types(db, table)
     described = (table.name, msgspec.json.encode(table).decode(), key_types, _input_types(db, table))
@@ -133,7 +181,7 @@ def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None
         db.run(f"update @.tables set {changed} where name = $1", *described)
         if (old.spec.source.columns, old.spec.recipe) != (table.source.columns, table.recipe):
             same_replica = str(old.spec.target) == str(table.target)
-            doubt(db, table.name, "its columns or their mapping changed", cause_known=same_replica)
+            mark_unverified(db, table.name, "its columns or their mapping changed", cause_known=same_replica)
         if key_types != old.key_types:
             Ledger(old.id, key_types, table.settings.kind).retype(db)
         return
@@ -142,7 +190,7 @@ def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None
         """insert into @.tables (name, spec, key_types, input_types, born, floor, revision)
            values ($1, $2, $3, $4, $5::bigint, $5::bigint, $6) returning id""",
         *described,
-        born,
+        load_version,
         old.revision + 1 if old else 1,
     )
     Ledger(table_id, key_types, table.settings.kind).create(db)
@@ -151,27 +199,26 @@ def save(db: Database, table: Table, old: Replica | None, born: int = 0) -> None
 def remove(db: Database, replica: Replica) -> None:
     """Stop replicating a table. Its row stays, so that changes still on their way are known to be unwanted."""
     lock(db, [replica.name], [replica.name])
-    db.run("update @.tables set removed = true, revision = revision + 1 where id = $1", replica.id)
+    move(db, replica.name, Transition.REMOVE)
     replica.ledger.drop(db)
     polls.forget(db, replica.id)
     db.run("delete from @.verdicts where table_name = $1", replica.name)
 
 
-def doubt(db: Database, name: str, reason: str, *, cause_known: bool | None = None) -> None:
+def mark_unverified(db: Database, name: str, reason: str, *, cause_known: bool | None = None) -> None:
     """Make a table unverified until a full reconciliation that starts after this. With no source, none ever could.
 
     `cause_known` is true if the reason would explain any number of differences, so that a repair need not ask. It is
     false if the source itself may be the wrong one, which no later reason outweighs.
     """
-    db.run(
-        """update @.tables set doubt = $2, doubted_at = clock_timestamp(),
-               cause_known = case when doubt is null then $3 else coalesce(cause_known and $3, cause_known, $3) end
-           where name = $1 and spec #>> '{source,origin}' in ('catalog', 'source') and cut_at is null
-             and (spec #>> '{settings,sink}' is null or spec #>> '{settings,capture}' <> 'trigger')""",
-        name,
-        reason,
-        cause_known,
-    )
+    if (replica := find(db, name)) and replica.spec.has_source:
+        cause = "case when doubt is null then $3 else coalesce(cause_known and $3, cause_known, $3) end"
+        changed = f"doubt = $2, doubted_at = clock_timestamp(), cause_known = {cause}"
+        db.run(f"update @.tables set {changed} where name = $1 and cut_at is null", name, reason, cause_known)
+
+
+def clear_unverified(db: Database, replica: Replica, checked_from: datetime) -> None:
+    db.run("update @.tables set doubt = null where id = $1 and doubted_at < $2", replica.id, checked_from)
 
 
 def restart(db: Database, name: str, version: int, reason: str) -> None:
@@ -184,7 +231,7 @@ def restart(db: Database, name: str, version: int, reason: str) -> None:
         name,
         version,
     )
-    doubt(db, name, reason, cause_known=True)
+    mark_unverified(db, name, reason, cause_known=True)
 
 
 def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
@@ -194,3 +241,38 @@ def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
         name,
         array(list(fields)),
     )
+
+
+def note_loaded(db: Database, replica: Replica, rows: int, last_key: list[str] | None = None) -> None:
+    changed = "loaded_rows = loaded_rows + $2, load_cursor = coalesce($3, load_cursor)"
+    db.run(f"update @.tables set {changed} where id = $1", replica.id, rows, last_key)
+
+
+def note_truncate(db: Database, name: str, version: int) -> None:
+    db.run("update @.tables set floor = $2 where name = $1", name, version)
+
+
+def floor(db: Database, name: str) -> int:
+    return int(db.value("select floor from @.tables where name = $1", name))
+
+
+def note_storage(db: Database, replica: Replica, storage: str | None) -> None:
+    """A table is unverified when its digest changes, since no change was sent for whatever did that."""
+    if storage != replica.storage:
+        with db.transaction():
+            db.run("update @.tables set storage = $2 where id = $1", replica.id, storage)
+            if replica.is_applied:
+                reason = "its columns, files, partitions or triggers changed"
+                mark_unverified(db, replica.name, reason, cause_known=True)
+
+
+def note_handled(db: Database, names: Iterable[str]) -> None:
+    """These tables, and no others, have a handler for their changes."""
+    db.run("update @.tables set handled = name = any ($1::text[])", array(list(names)))
+
+
+def set_load_run(db: Database, name: str, run: int | None) -> int | None:
+    """Keep the rows that get replaced under this run, or under an earlier one that is still set. None ends that."""
+    changed = "load_run = case when $2::bigint is not null then coalesce(load_run, $2) end, revision = revision + 1"
+    kept: int | None = db.value(f"update @.tables set {changed} where name = $1 returning load_run", name, run)
+    return kept

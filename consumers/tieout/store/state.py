@@ -7,9 +7,11 @@ import msgspec
 
 from tieout.model.errors import ConfigError, Gap, Halt, StandingHalt, redact
 from tieout.pg import scripts
-from tieout.pg.db import Database
+from tieout.pg.db import Database, quote
+from tieout.pg.snapshots import Snapshot
 
 FORMAT = 3
+MISFIT = "@.misfit"  # a SQL function that raises the error for a value which does not fit its column
 PIPELINE = "pipeline"  # the stream name of a halt that stops everything
 
 
@@ -81,8 +83,8 @@ def require_running(db: Database) -> None:
         raise StandingHalt(cause)
 
 
-def lift(db: Database, stream: str) -> None:
-    db.run("delete from @.halts where stream = $1", stream)
+def lift(db: Database, stream: str, *, unless_cause: str = "") -> None:
+    db.run("delete from @.halts where stream = $1 and cause <> $2", stream, unless_cause)
 
 
 def lift_for_new_code(db: Database) -> None:
@@ -93,3 +95,25 @@ def lift_for_new_code(db: Database) -> None:
 def storable(text: str) -> str:
     """Fit for a text column: no NUL, and no lone surrogate."""
     return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
+def update(db: Database, **values: object) -> None:
+    """Set these columns of the pipeline's one row. Each is a field of `State`, or else `handled`."""
+    columns = ", ".join(f"{name} = ${number}" for number, name in enumerate(values, 1))
+    db.run(f"update @.pipeline set {columns}", *values.values())
+
+
+def record_audit(db: Database, seen: Snapshot, missing: int) -> None:
+    audited = "case when $1 = 0 then greatest(audited, $2) else audited end"
+    changed = f"missing = $1, audited = {audited}, fenced = $3, audited_at = now()"
+    db.run(f"update @.pipeline set {changed}", missing, seen.xmin, seen.text)
+
+
+def lock_handled(db: Database) -> list[str] | None:
+    """The streams that have had handlers, or None if the pipeline has none."""
+    streams: list[str] | None = db.value("select handled from @.pipeline for update")
+    return streams
+
+
+def drop(db: Database) -> None:
+    db.run(f"drop schema {quote(db.schema)} cascade")

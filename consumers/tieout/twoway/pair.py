@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from tieout.config import Config, Connect, Source, Target
+from tieout.config import Config, ConnectSection, SourceSection, TargetSection
 from tieout.model.errors import TieoutError
 from tieout.model.tables import OUTLINE, Buckets, Owners, Settings
 
@@ -15,15 +15,15 @@ def back(config: Config) -> Config | None:
     if not shared or config.is_back or config.target is None:
         return None
     pushes = any(settings.sink for settings in shared.values())
-    connect = config.connect and Connect(config.connect.url, config.connect.back)
+    connect = config.connect and ConnectSection(config.connect.url, config.connect.back)
     schema = config.partner.state_schema
     return Config(
         config.partner.name,
         config.owner,
-        source=Source(
+        source=SourceSection(
             config.target.dsn, relay=connect is None, filtered_publications=config.target.filtered_publications
         ),
-        target=Target(config.source.dsn) if config.source and not pushes else config.target,
+        target=TargetSection(config.source.dsn) if config.source and not pushes else config.target,
         kafka=config.kafka,
         connect=connect,
         topics=config.topics,

@@ -1,50 +1,30 @@
-"""Writes by a side that does not own the field: listing them, and a person's decision on each.
-
-Each direction logs its own source's trespasses in its own target. Odd ids are the source's, and even ones the target's.
-"""
+"""Writes by a side that does not own the field: listing them, and a person's decision on each."""
 
 import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
-from typing import Any, Literal
+from datetime import timedelta
+from typing import Literal
 from uuid import uuid4
 
 import msgspec
-from msgspec import Struct
 
 from tieout.apply.images import Prepared
 from tieout.config import Config
 from tieout.model.errors import ConfigError, TieoutError, nearest
 from tieout.model.messages import NO_IMAGE, Change
 from tieout.model.tables import Settings
-from tieout.pg.arrays import array
 from tieout.pg.db import Database, target_of
 from tieout.reconcile.table import Reconciler
-from tieout.store import changelog, queue, registry, state
+from tieout.store import changelog, conflicts, queue, registry, state
+from tieout.store.conflicts import Conflict
 from tieout.store.registry import Replica
 from tieout.twoway import pair, pushes
 
 Resolution = Literal["restore", "accept", "dismiss"]
 
 _KEYS_AT_ONCE = 500
-
-
-class Conflict(Struct):
-    id: int
-    side: Literal["source", "target"]  # the one that wrote; the names below are its own
-    table: str
-    key: list[str]
-    field: str  # empty for the row itself
-    action: str
-    value: str | None  # for an insert, the row as JSON
-    owner_value: str | None
-    actor: str | None
-    at: datetime
-    resolution: str | None
-    resolved_by: str | None
-    resolved_at: datetime | None
 
 
 def _logs(config: Config) -> Iterator[tuple[Config, Database]]:
@@ -58,26 +38,13 @@ def _logs(config: Config) -> Iterator[tuple[Config, Database]]:
             yield direction, db
 
 
-def _select(direction: Config, db: Database, condition: str, *parameters: Any) -> list[Conflict]:
-    id, side = ("id * 2", "target") if direction.is_back else ("id * 2 - 1", "source")
-    columns = (
-        "table_name as table, key, field, action, value, owner_value, actor, at, resolution, resolved_by, resolved_at"
-    )
-    return db.structs(
-        Conflict, f"select {id} as id, '{side}' as side, {columns} from @.conflicts c where {condition}", *parameters
-    )
-
-
 def lines(config: Config, table: str | None = None, *, resolved: bool = False, limit: int = 50) -> list[Conflict]:
     """The open ones, or the resolved, latest first. `table` may be either side's name for it."""
     names = [n for name, t in config.tables.items() if table in (name, t.target) for n in (name, t.target or name)]
     if table is not None and not names:
         known = [n for name, t in config.tables.items() if t.owners for n in (name, t.target or name)]
         raise ConfigError(f"No two-way table is called {table!r}.{nearest(table, known)}")
-    wanted = (
-        f"resolution is {'not ' * resolved}null and ($1 or table_name = any ($2::text[])) order by c.id desc limit $3"
-    )
-    found = [one for log in _logs(config) for one in _select(*log, wanted, table is None, array(names), limit)]
+    found = [one for way, db in _logs(config) for one in conflicts.latest(db, way.is_back, names, resolved, limit)]
     return sorted(found, key=lambda one: one.at, reverse=True)[:limit]
 
 
@@ -88,14 +55,10 @@ def conflict(config: Config, id: int) -> Conflict:
 def _by_ids(config: Config, ids: Sequence[int]) -> list[Conflict]:
     found = []
     for direction, db in _logs(config):
-        found += _select(direction, db, "c.id = any ($1::bigint[]) order by c.id", _local(direction, ids))
+        found += conflicts.by_ids(db, direction.is_back, ids)
     for id in set(ids) - {one.id for one in found}:
         raise ConfigError(f"There is no conflict {id}. See those that there are: tieout conflicts list")
     return found
-
-
-def _local(direction: Config, ids: Sequence[int]) -> str:
-    return array([(id + 1) // 2 for id in ids if id % 2 != direction.is_back])
 
 
 def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> int:
@@ -109,12 +72,7 @@ def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> in
         if how == "restore":
             _restore(config, direction, db, ours)
         with db.transaction():
-            closed = db.run(
-                """update @.conflicts set resolution = $2, resolved_by = $3, resolved_at = now()
-                   where id = any ($1::bigint[]) and resolution is null""",
-                *(_local(direction, ids), how, f"{who} as {db.conn.info.user}"),
-            )
-            if closed.rowcount != len(ours):
+            if conflicts.close(db, direction.is_back, ids, how, who) != len(ours):
                 raise TieoutError("Someone else has just resolved one of these. See: tieout conflicts list")
             replicas = registry.read(db)
             for one in ours if how == "accept" else ():
@@ -122,10 +80,10 @@ def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> in
     return len(found)
 
 
-def _restore(config: Config, direction: Config, db: Database, conflicts: list[Conflict]) -> None:
+def _restore(config: Config, direction: Config, db: Database, chosen: list[Conflict]) -> None:
     """It is a repair of those rows, from the owner's side. With a sink, one direction repairs both ways."""
     by_table = defaultdict(list)
-    for one in conflicts:
+    for one in chosen:
         by_table[one.table].append(one)
     for name, group in by_table.items():
         table = registry.require(db, name).spec

@@ -10,17 +10,15 @@ from tieout.apply.images import Prepared
 from tieout.apply.transaction import Transaction
 from tieout.config import Config
 from tieout.model.errors import Referenced
-from tieout.model.messages import NO_IMAGE, Change
+from tieout.model.messages import NO_IMAGE, Change, Key
 from tieout.model.tables import Owners
 from tieout.pg.catalog import qualified
 from tieout.pg.db import literal, quote
-from tieout.store import changelog, conflicts, registry
-from tieout.store.conflicts import ROW, Trespass
+from tieout.store import accounts, changelog, conflicts, registry
+from tieout.store.conflicts import ROW, NewConflict
 from tieout.store.ledger import Entry
 from tieout.store.registry import Replica
 from tieout.twoway import pushes
-
-Key = tuple[str, ...]
 
 
 class SharedWriter(TableWriter):
@@ -36,9 +34,9 @@ class SharedWriter(TableWriter):
 
     def truncate(self, truncate: Change) -> None:
         if not self._table.settings.makes_rows:
-            conflicts.add(self.tx.db, self._table.name, [_trespass(truncate, ROW, "truncate")])
+            conflicts.add(self.tx.db, self._table.name, [_conflict(truncate, ROW, "truncate")])
         elif self._table.settings.pushes:
-            registry.doubt(
+            registry.mark_unverified(
                 self.tx.db.beside(self._partner.state_schema),
                 self._table.name_across,
                 "it was truncated",
@@ -53,7 +51,7 @@ class SharedWriter(TableWriter):
             "set local lock_timeout = '500ms'"
         )  # in a deadlock with the table's own writers, we are the one to yield
         if not self._table.settings.makes_rows:  # its TRUNCATE is only a conflict, and cancels no edit
-            self.tx.floors[self._table.name] = self.replica.born
+            self.tx.floors[self._table.name] = self.replica.load_version
         changes = self._isolate(changes, self._examine)
         if self._strays:
             self._try(self._replace_strays, self._strays)  # if that fails, so will the write that follows
@@ -95,8 +93,8 @@ class SharedWriter(TableWriter):
                 fresh[change.key].append(change)
         if polled:
             pushes.infer_edits(db, table, fresh, {key: entry[2] for key, entry in entries.items()})
-        if trespasses := self._trespasses(changes):
-            conflicts.add(db, table.name, trespasses)
+        if found := self._conflicts(changes):
+            conflicts.add(db, table.name, found)
         if table.settings.makes_rows and table.theirs and not table.settings.pushes:
             self._examine_rows({change.key: change for change in changes}, entries, fresh)
         if polled and self.tx.mode == "repair":  # the target's own fields are mended by sending them again
@@ -118,9 +116,9 @@ class SharedWriter(TableWriter):
                 self._created.append(creation or latest[key])
             if creation and not lacks and image is None:
                 self._strays.append(creation)
-        if unknown and self.tx.floors[self._table.name] > self.replica.born and self._has_partner():
+        if unknown and self.tx.floors[self._table.name] > self.replica.load_version and self._has_partner():
             # TRUNCATE has emptied the ledger, so only the other direction's changelog knows which rows were here.
-            since = changelog.accounted(db, self._partner)
+            since = accounts.read(db, self._partner).accounted
             edits, _ = changelog.newest_versions(
                 db.beside(self._partner.capture_schema), self._table.name_across, since, unknown
             )
@@ -151,7 +149,7 @@ class SharedWriter(TableWriter):
     def _creates(self, change: Change) -> bool:
         return change.raw != NO_IMAGE and bool(change.edit and set(self._table.key) & set(change.edit.changed))
 
-    def _trespasses(self, changes: list[Change]) -> list[Trespass]:
+    def _conflicts(self, changes: list[Change]) -> list[NewConflict]:
         table, found, edits = self._table, [], []
         for change in changes:
             if change.edit is None or change.edit.induced:  # as by a cascade from our own delete
@@ -159,13 +157,13 @@ class SharedWriter(TableWriter):
             if set(table.key) & set(change.edit.changed):
                 if not table.settings.makes_rows:
                     row = None if change.raw == NO_IMAGE else bytes(change.raw).decode()
-                    found.append(_trespass(change, ROW, "insert" if row else "delete", row))
+                    found.append(_conflict(change, ROW, "insert" if row else "delete", row))
             elif set(change.edit.changed) & set(table.theirs.values()):
                 edits.append(change)
         for change, owners in zip(edits, self._owners_rows([change.key for change in edits]), strict=True):
             image, changed = change.image or {}, change.edit.changed if change.edit else ()
             found += [
-                _trespass(change, field, "update", image.get(field), (owners or {}).get(copy))
+                _conflict(change, field, "update", image.get(field), (owners or {}).get(copy))
                 for copy, field in table.theirs.items()
                 if field in changed
             ]
@@ -215,6 +213,8 @@ class SharedWriter(TableWriter):
         self.replica.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
 
 
-def _trespass(change: Change, field: str, action: str, value: str | None = None, owners: str | None = None) -> Trespass:
+def _conflict(
+    change: Change, field: str, action: str, value: str | None = None, owners: str | None = None
+) -> NewConflict:
     key, user = msgspec.json.encode(change.key).decode(), change.edit.user if change.edit else None
-    return Trespass(key, field, action, value, owners, user, change.at, change.event_id)
+    return NewConflict(key, field, action, value, owners, user, change.at, change.event_id)

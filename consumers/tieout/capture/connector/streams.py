@@ -18,8 +18,7 @@ from tieout.model.retry import wait_until
 from tieout.model.tables import Settings, Shape
 from tieout.pg import slots
 from tieout.pg.db import Database
-from tieout.pipeline import fence
-from tieout.store import ddl, installation
+from tieout.store import beats, ddl, installation
 
 Report = Callable[[str], None]
 
@@ -102,7 +101,7 @@ class Stream:
         self.connect.start()
         topics = cluster.topics(self.topics).values()
         before = cluster.ends(topics)
-        fence.request(self.source)
+        beats.fence(self.source)
 
         def settled() -> bool:
             failed = self.connect.status().state == "FAILED"

@@ -31,7 +31,7 @@ def place(db: Database, replica: Replica, floor: int, changes: Sequence[Change])
         known = len(history.epochs)
         history.place(changes, may_begin=True)
         if len(history.epochs) > max(known, 1):
-            registry.doubt(db, replica.name, "its source's binlog began anew, and may lack the last changes")
+            registry.mark_unverified(db, replica.name, "its source's binlog began anew, and may lack the last changes")
     log_order.save_spans(db, replica.id, [span for span in history.spans if span.partition in history.touched])
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from tieout.capture.debezium.formats import Reader, Schemas
 from tieout.capture.debezium.logical import Schema
-from tieout.capture.debezium.positions import BINLOGS, POSITIONS, UNORDERED, Source
+from tieout.capture.debezium.positions import BINLOGS, POSITIONS, UNORDERED, SourceBlock
 from tieout.capture.debezium.rows import MALFORMED, UNCHANGED, Columns, Described, Hints, Row, Undescribed
 from tieout.kafka import avro
 from tieout.model.errors import BadMessage, Drift
@@ -41,7 +41,7 @@ def _value_layout(hints: Hints, schema: Schema | None) -> tuple[Any, Columns]:
         source = schema.child("source")
         connector = ((source and source.name) or "").removeprefix("io.debezium.connector.").partition(".")[0]
         columns = Described(hints, after, connector, hints.exclude)
-    fields = {"op": str, "source": Source, "after": columns.type, "ts_ms": int}  # `before` is skipped unread
+    fields = {"op": str, "source": SourceBlock, "after": columns.type, "ts_ms": int}  # `before` is skipped unread
     optional = [(name, type | None, None) for name, type in fields.items()]
     return msgspec.defstruct("Envelope", optional, gc=False), columns
 

@@ -8,8 +8,8 @@ import msgspec
 from tieout.apply.images import Image, Prepared
 from tieout.apply.transaction import Transaction
 from tieout.capture.debezium import binlogs
-from tieout.capture.debezium.unchanged import Fetch, Key
-from tieout.model.messages import NO_IMAGE, Change, Message, log_position, log_version, split_log_version
+from tieout.capture.debezium.unchanged import Fetch
+from tieout.model.messages import NO_IMAGE, Change, Key, Message, log_position, log_version, split_log_version
 from tieout.pg.db import Database
 from tieout.store import held, log_order
 from tieout.store.registry import Replica
@@ -42,7 +42,7 @@ def settle_versions(
 
 def restore_versions(db: Database, changes: list[Change]) -> list[Change]:
     """A held change keeps the version that it was held with. Returns those that had none, being unreadable then."""
-    versions = log_order.held_versions(db, [change.record.held_id for change in changes])
+    versions = held.versions(db, [change.record.held_id for change in changes])
     for change in changes:
         change.version = versions.get(change.record.held_id, change.version)
     return [change for change in changes if change.record.held_id not in versions]

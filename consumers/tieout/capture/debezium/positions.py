@@ -9,7 +9,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Short = Annotated[str, Meta(max_length=128)]
 
 
-class Source(Struct, gc=False):
+class SourceBlock(Struct, gc=False):
     """The fields of an envelope's `source` that any connector's position needs."""
 
     connector: str
@@ -34,11 +34,11 @@ def _field(number: int, bits: int) -> int:
     return number
 
 
-def _postgres(source: Source, snapshot: bool) -> int | None:
+def _postgres(source: SourceBlock, snapshot: bool) -> int | None:
     return source.lsn
 
 
-def _binlog(source: Source, snapshot: bool) -> int | None:
+def _binlog(source: SourceBlock, snapshot: bool) -> int | None:
     """`row` is left out: in a compressed transaction it starts again with each statement, while `pos` stands still."""
     if not source.file or source.pos is None:
         return None
@@ -49,14 +49,14 @@ def _lsn(text: str | None) -> int:
     return _field(int(text.replace(":", ""), 16), 80) if text else 0
 
 
-def _sqlserver(source: Source, snapshot: bool) -> int | None:
+def _sqlserver(source: SourceBlock, snapshot: bool) -> int | None:
     """`change_lsn` is __$seqval, which is not the order of a transaction's changes. It only tells them apart."""
     if not source.commit_lsn or not (snapshot or source.change_lsn):
         return None
     return _lsn(source.commit_lsn) << 112 | _lsn(source.change_lsn) << 32 | _field(source.event_serial_no or 0, 32)
 
 
-def _oracle(source: Source, snapshot: bool) -> int | None:
+def _oracle(source: SourceBlock, snapshot: bool) -> int | None:
     """By commit: a transaction in flight during a snapshot has an `scn` below the snapshot's."""
     if source.commit_scn:
         return _field(int(source.commit_scn), 64) << 32 | _field(source.txSeq or 0, 32)
@@ -65,7 +65,7 @@ def _oracle(source: Source, snapshot: bool) -> int | None:
     return _field(int(source.scn), 64) << 32 if snapshot and source.scn else None
 
 
-POSITIONS: dict[str, Callable[[Source, bool], int | None]] = {
+POSITIONS: dict[str, Callable[[SourceBlock, bool], int | None]] = {
     "postgresql": _postgres,
     "mysql": _binlog,
     "mariadb": _binlog,

@@ -12,13 +12,13 @@ from tieout.capture.sql import rows as postgres
 from tieout.config import Config
 from tieout.guards import identity
 from tieout.model.errors import TieoutError
+from tieout.model.messages import Key
 from tieout.model.retry import summary
 from tieout.model.tables import Table
 from tieout.pg.db import Database, reader_of
 
 log = logging.getLogger(__name__)
 
-Key = tuple[str, ...]
 Fetch = Callable[[Sequence[Key]], dict[Key, bytes]]
 
 # A batch is waiting for the answer, and the source's own work must never wait for us.

@@ -24,7 +24,8 @@ from tieout.config import Config
 from tieout.guards import identity
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import LARGEST_RECORD, Publisher
-from tieout.model.errors import Outage, TieoutError, redact
+from tieout.model.errors import Outage, TieoutError
+from tieout.model.lifecycle import Transition
 from tieout.model.messages import NO_IMAGE, Change, Edit, StoredRecord, image_writer, log_version, table_stream
 from tieout.model.retry import summary
 from tieout.model.source import Page, Row, Source
@@ -79,13 +80,7 @@ class Poller:
                 log.warning("%s cannot be polled: %s", replica.name, error)
             if self.config.source:
                 source.close()
-        # A slow source is left alone for as long as it was kept busy.
-        target.run(
-            """update @.polls set tried_at = $2, began_at = case when $3::text is null then $2 else began_at end,
-                                  error = $3, due_at = now() + greatest($4, least(now() - $2, '1 min'))
-               where table_id = $1""",
-            *(table_id, began, error and state.storable(redact(error)), replica.spec.settings.poll_interval),
-        )
+        polls.finish(target, table_id, began, error, replica.spec.settings.poll_interval)
 
     def _source(self, replica: Replica, db: Database, target: Database) -> Source:
         if self._checked is not (conn := db.conn):
@@ -115,7 +110,7 @@ class _Round:
     def run(self) -> None:
         poll, poller = self._poll, self._poller
         if poll.pending:
-            polls.doubt_pending(self._db, poll)
+            polls.resend_pending(self._db, poll)
         # Taken before the source is read, so that of two readings the later has the higher version. The topic's
         # length keeps that true after the target has been restored.
         ends = poller.cluster.ends(poller.cluster.topics([self._topic]).values())
@@ -137,9 +132,7 @@ class _Round:
                     if page.whole:
                         self._find_deletes(page, spool)
                     if self._news:
-                        self._db.run(
-                            "update @.polls set pending = $2 where table_id = $1", poll.table_id, self._position
-                        )
+                        polls.note_pending(self._db, poll.table_id, self._position)
                 self._checkpoint(page, spool)
         if not self._replica.loaded:
             fence.wait(
@@ -150,7 +143,7 @@ class _Round:
                 ends=fence.foreign_ends(poller.config, [self._topic]),
                 expect_consumer=True,
             )
-            self._db.run("update @.tables set loaded = true, revision = revision + 1 where id = $1", self._replica.id)
+            registry.move(self._db, self._table.name, Transition.END_LOAD)
             log.info("Loaded %s", self._table.name)
 
     def _pages(self, cursor: Any) -> Generator[Page, None, None]:
@@ -216,11 +209,11 @@ class _Round:
         for keys in polls.absent(self._db, listed if self._replica.ledger.loose else 0):
             absent -= len(polls.respelled(self._db, self._replica.id, self._replica.key_types, keys))
         # After one that was in doubt, it must get further: an exporter can stop at the same row every night.
-        further = not self._poll.spared or self._last_key != self._last_known
+        further = not self._poll.withheld_deletes or self._last_key != self._last_known
         complete = page.sealed or (self._last_known == self._poll.last_key and further)
-        self._poll.last_key, self._poll.spared = self._last_key, absent
+        self._poll.last_key, self._poll.withheld_deletes = self._last_key, absent
         if complete and not is_mass_change(absent, absent + self._rows):
-            self._poll.spared = 0
+            self._poll.withheld_deletes = 0
             for keys in polls.absent(self._db, listed):
                 self._set_aside_deletes(keys, spool)
 
@@ -229,14 +222,10 @@ class _Round:
         if self._news:
             self._poller.publisher.publish(self._records(spool))
             poll.position, self._position = self._position, self._position + 1
-        db.run(
-            """update @.polls set cursor = $2, position = $3, pending = null, last_key = $4, spared = $5, lateness = $6,
-                                  news_at = case when $7 then now() else news_at end where table_id = $1""",
-            *(poll.table_id, _encode(page.cursor).decode(), poll.position, poll.last_key, poll.spared),
-            *(poll.lateness, bool(self._news or self._table.settings.capture == "file")),
-        )
+        poll.cursor = _encode(page.cursor).decode()
+        polls.checkpoint(db, poll, had_news=bool(self._news or self._table.settings.capture == "file"))
         if self._news and not self._replica.loaded:
-            db.run("update @.tables set loaded_rows = loaded_rows + $2 where id = $1", poll.table_id, self._news)
+            registry.note_loaded(db, self._replica, self._news)
         spool.seek(0)
         spool.truncate()
         self._news = self._rows = 0
@@ -256,7 +245,7 @@ class _Round:
                 id = None if first else UUID(bytes=hashlib.md5(f"{salt} {key} {digest} {sent}".encode()).digest())
                 image = NO_IMAGE if values is None else msgspec.Raw(write(*values))
                 if len(image) > LARGEST_RECORD:
-                    registry.doubt(self._db, name, "a row is too large for Kafka", cause_known=True)
+                    registry.mark_unverified(self._db, name, "a row is too large for Kafka", cause_known=True)
                     continue
                 change = Change(1, "change", name, msgspec.Raw(key), version, id, image, at, edit=edit)  # type: ignore[arg-type]
                 yield StoredRecord(self._topic, f"{name}:{key}".encode(), _encode(change), headers)

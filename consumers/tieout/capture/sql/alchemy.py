@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tieout.model.errors import ConfigError, Outage, TieoutError, hide, nearest
+from tieout.model.messages import Key
 
 try:
     import sqlalchemy as sa
@@ -18,7 +19,7 @@ from tieout.capture.sql.dialect import Dialect, Expression, Layout, past, unsize
 from tieout.capture.sql.mysql import MySql
 from tieout.config import is_secret
 from tieout.model.retry import summary
-from tieout.model.source import Key, Row
+from tieout.model.source import Row
 from tieout.model.tables import Settings
 
 _FEWEST_ROWS, _FIRST_ROWS, _MOST_ROWS, _PAGE_BYTES = 10, 100, 10_000, 6_000_000

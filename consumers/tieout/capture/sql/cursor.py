@@ -15,7 +15,8 @@ from msgspec import Struct, field
 
 from tieout.capture.row_text import literal
 from tieout.model.errors import ConfigError, nearest
-from tieout.model.source import Key, Page, Row, Source
+from tieout.model.messages import Key
+from tieout.model.source import Page, Row, Source
 from tieout.model.tables import INTEGERS, Settings, duration, zone
 
 Bound = datetime | date | int

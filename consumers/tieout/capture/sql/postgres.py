@@ -6,7 +6,8 @@ from typing import Any
 from tieout.capture.row_text import literal
 from tieout.capture.sql.cursor import Bound, Clock, CursorSource
 from tieout.model.errors import ConfigError
-from tieout.model.source import Key, Page, Row
+from tieout.model.messages import Key
+from tieout.model.source import Page, Row
 from tieout.model.tables import Settings, Shape
 from tieout.pg import catalog
 from tieout.pg.arrays import arrays, unnest

@@ -15,8 +15,8 @@ from tieout.config import Config
 from tieout.kafka.records import decode
 from tieout.model.messages import StoredRecord, table_stream
 from tieout.pg.db import Database
-from tieout.store import changelog, held, inbox, registry, state
-from tieout.store.changelog import Snapshot
+from tieout.pg.snapshots import Snapshot
+from tieout.store import accounts, changelog, held, inbox, outbox, registry, state
 from tieout.store.registry import Replica
 
 _DELIVERY = 50  # messages a batch: each may be as large as Kafka allows
@@ -34,7 +34,7 @@ class Missing(Struct):
 def find(config: Config, source: Database, target: Database, seen: Snapshot, *, whole_outbox: bool = False) -> Missing:
     """What had committed at `seen` and is neither handled nor held. The caller has passed a fence since."""
     since, missing = state.read(target).audited, Missing()
-    for page in changelog.events(source, config, 0 if whole_outbox else since, seen):
+    for page in outbox.owed(source, config, 0 if whole_outbox else since, seen):
         lacking = inbox.lacks(target, [event_id for _, _, event_id in page])
         missing.events += [(seq, event_id) for _, seq, event_id in page if event_id in lacking]
         if len(missing.events) > _MOST_MISSING:
@@ -42,8 +42,12 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
     replicas = {
         name: replica for name, replica in registry.read(target).items() if replica.spec.settings.kind == "trigger"
     }
-    for lot in changelog.changes(source, since, seen, [name for name, replica in replicas.items() if replica.handled]):
-        if (replica := replicas.get(lot.table)) and (suspects := _suspects(target, replica, lot)):
+    for changes in changelog.changes(
+        source, since, seen, [name for name, replica in replicas.items() if replica.handled]
+    ):
+        if (replica := replicas.get(changes.table)) and (
+            suspects := replica.ledger.not_plainly_applied(target, changes)
+        ):
             # A key's last change stands for the rest, except where it matters who changed what.
             each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
             lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
@@ -51,22 +55,6 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
         if len(missing.changes) > _MOST_MISSING:
             break
     return missing
-
-
-def _suspects(target: Database, replica: Replica, lot: changelog.Lot) -> list[tuple[int, int, str, str, str]]:
-    """The xid, version, table, Kafka key and id of each change that the ledger or the inbox does not plainly have."""
-    casts = enumerate(zip(replica.ledger.keys, replica.key_types, strict=True))
-    same_key = " and ".join(f"l.{key} = (parts ->> {place})::{type}" for place, (key, type) in casts)
-    return target.rows(
-        f"""select xid, s.version, $1, key, id::text
-            from (select unnest($2::bigint[]) as xid, unnest($3::bigint[]) as version,
-                         string_to_table($4, chr(30)) as key, unnest($5::uuid[]) as id) as s,
-                 lateral (select substr(key, length($1) + 2)::json as parts offset 0) as k
-            where not exists (select from {replica.ledger.name} l where {same_key} and l.version >= s.version offset 0)
-               or id is not null and not exists (select from @.inbox where event_id = id offset 0)
-            order by s.version""",
-        *lot,
-    )
 
 
 def _unhandled(
@@ -78,7 +66,7 @@ def _unhandled(
     rows = {
         UUID(id): (version, xid, name)
         for xid, version, name, key, id in changes
-        if changelog.row_key(name, key) and version > replica.born
+        if changelog.row_key(name, key) and version > replica.load_version
     }
     lacking = inbox.lacks(target, list(rows))
     lacking -= held.known_ids(target, list(lacking)) if lacking else set()
@@ -121,18 +109,12 @@ def deliver(config: Config, source: Database, applier: Applier, missing: Missing
         apply(changelog.change_records(source, config, changes[start : start + _DELIVERY]))
     events = [event_id for _, event_id in sorted(missing.events)]
     for start in range(0, len(events), _DELIVERY):
-        apply(changelog.event_records(source, config, events[start : start + _DELIVERY]))
+        apply(outbox.records(source, config, events[start : start + _DELIVERY]))
 
 
 def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:
-    target.run(
-        """update @.pipeline set missing = $1, audited_at = now(), fenced = $3,
-                                 audited = case when $1 = 0 then greatest(audited, $2) else audited end""",
-        len(missing),
-        seen.xmin,
-        seen.text,
-    )
-    changelog.account(source, config, state.read(target).audited)
+    state.record_audit(target, seen, len(missing))
+    accounts.update(source, config, accounted=state.read(target).audited)
 
 
 def mend(config: Config, source: Database, applier: Applier, target: Database, seen: Snapshot) -> Iterator[Missing]:

@@ -1,6 +1,6 @@
 """The audit of a pipeline with no target. It has done its part for an event once its topic has that event."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from tieout.config import Config
@@ -9,26 +9,25 @@ from tieout.kafka.cluster import Cluster
 from tieout.kafka.records import decode
 from tieout.model.messages import RawEvent, Record
 from tieout.pg.db import Database
-from tieout.store import changelog
+from tieout.pg.snapshots import Snapshot
+from tieout.store import accounts, outbox
 
 _CLOCK_ALLOWANCE = timedelta(seconds=10)
 
 
-def unaccounted(config: Config, source: Database, seen: changelog.Snapshot) -> dict[UUID, int]:
+def unaccounted(config: Config, source: Database, seen: Snapshot) -> dict[UUID, int]:
     """The `seq` of each event that had committed at `seen`, and that no audit has found yet."""
-    since = changelog.accounted(source, config)
-    return {event_id: seq for page in changelog.events(source, config, since, seen) for _, seq, event_id in page}
+    since = accounts.read(source, config).accounted
+    return {event_id: seq for page in outbox.owed(source, config, since, seen) for _, seq, event_id in page}
 
 
-def lacking(config: Config, source: Database, seen: changelog.Snapshot) -> dict[UUID, int]:
+def lacking(config: Config, source: Database, seen: Snapshot) -> dict[UUID, int]:
     """Those of them that the topic does not have."""
     if not (events := unaccounted(config, source, seen)):
         return events
     cluster = Cluster(config)
     topics = cluster.topics([config.events_topic]).values()
-    oldest = source.value(
-        "select min(created_at) from tieout.events where xid >= $1", changelog.accounted(source, config)
-    )
+    oldest = outbox.oldest(source, accounts.read(source, config).accounted) or datetime.now(UTC)
     recent, ends = cluster.first_since(topics, oldest - _CLOCK_ALLOWANCE), cluster.ends(topics)
     # The rest of the topic is read only if an event is not where its time says, which a wrong clock can cause.
     for spans in ({at: range(recent[at], ends[at]) for at in ends}, {at: range(recent[at]) for at in ends}):
@@ -42,14 +41,9 @@ def event_ids(records: list[Record]) -> list[UUID]:
     return [message.event_id for message in decode(records) if isinstance(message, RawEvent)]
 
 
-def audit(config: Config, source: Database, seen: changelog.Snapshot) -> None:
+def audit(config: Config, source: Database, seen: Snapshot) -> None:
     """For a caller that knows the connector or the relay to have passed `seen`. Only what is found may be pruned."""
     count = len(lacking(config, source, seen))
-    source.run("update tieout.pipelines set missing = $2 where name = $1", config.slot, count)
+    accounts.update(source, config, missing=count)
     if not count:
-        changelog.account(source, config, max(seen.xmin, changelog.accounted(source, config)))
-
-
-def missing(config: Config, source: Database) -> int:
-    """What the last audit did not find."""
-    return int(source.value("select to_json(p) -> 'missing' from tieout.pipelines p where name = $1", config.slot) or 0)
+        accounts.update(source, config, accounted=max(seen.xmin, accounts.read(source, config).accounted))

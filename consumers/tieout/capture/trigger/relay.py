@@ -16,8 +16,8 @@ from tieout.kafka.publish import Publisher
 from tieout.model.errors import ConfigError, Outage
 from tieout.model.messages import StoredRecord
 from tieout.pg.db import Database
-from tieout.pipeline import fence
-from tieout.store import changelog
+from tieout.pg.snapshots import Snapshot, take_snapshot
+from tieout.store import accounts, beats, changelog, installation, outbox
 
 LOCK = "relay"  # in the source
 _LOT = 50_000  # records that are confirmed together
@@ -27,15 +27,6 @@ _STINT_SECONDS = 1  # between savings of the cursor, when whoever must stop the 
 # A frozen relay must lose its lock, but not one that waits 30 s for Kafka. What it sends on waking is only sent twice.
 _SESSION = """set statement_timeout = 0; set idle_session_timeout = '45s';
               set idle_in_transaction_session_timeout = '45s'; set tcp_user_timeout = '45s'"""
-
-_NEW = """(xid >= pg_snapshot_xmax($1::text::pg_snapshot)::text::bigint
-           or xid = any (array(select pg_snapshot_xip($1::text::pg_snapshot)::text::bigint)))
-          and pg_visible_in_snapshot(xid::text::xid8, $2::text::pg_snapshot)"""
-# Before its first round: what the pipeline is owed, and has not accounted for under Debezium.
-_CURSOR = """select coalesce(relayed::text, case when accounted > 0 then accounted || ':' || accounted || ':' end,
-                             born::text, '3:3:') from tieout.pipelines where name = $1"""
-_SAVE = "update tieout.pipelines set relayed = $2::text::pg_snapshot where name = $1"
-_FENCE = "select fence, at, version from @.beats order by fence desc limit 1"
 
 
 class Relay:
@@ -53,12 +44,11 @@ class Relay:
             if not ours:
                 self._stop.wait(_STINT_SECONDS / 4)
                 return
-            cursor, published = source.value(_CURSOR, self._config.slot), 0
-            if cursor is None:
+            account = accounts.read(source, self._config)
+            cursor, published = account.relay_cursor, 0
+            if account.name is None:
                 raise ConfigError("This pipeline is not set up in the source. Run: tieout setup")
-            if (
-                topics := source.rows("select topic, partitions from @.topics where not wal order by 1")
-            ) != self._topics:
+            if (topics := installation.marked_partitions(source)) != self._topics:
                 self._topics, self._publisher = topics, Publisher(self._config)  # the old one has the old partitions
             until = time.monotonic() + _STINT_SECONDS
             while time.monotonic() < until and not self._stop.is_set():
@@ -66,17 +56,17 @@ class Relay:
                 published += count
                 self._stop.wait(0 if count > 100 else _REST)
             if published:
-                source.run(_SAVE, self._config.slot, cursor)
+                accounts.update(source, self._config, relayed=cursor)
 
     def publish_since(self, source: Database, cursor: str) -> tuple[str, int]:
         """Returns the next cursor, and how many records it took to get there."""
         if self._unfinished and self._unfinished[0] == cursor:
             return self._unfinished[1], self._publish(source, *self._unfinished)
         if time.monotonic() > self._beat_at:
-            fence.request(source)
+            beats.fence(source)
             self._beat_at = time.monotonic() + _HEARTBEAT_SECONDS
-        number, at, version = source.rows(_FENCE)[0]  # first, so that the snapshot has all that came before that fence
-        seen = changelog.snapshot(source).text
+        number, at, version = beats.latest(source)  # first, so that the snapshot has all that came before that fence
+        seen = take_snapshot(source).text
         count = self._publish(source, cursor, seen, 0) if seen != cursor else 0
         if number != self._fence:
             marker = {"v": 1, "kind": "marker", "fence": number, "at": at, "version": version}
@@ -88,9 +78,9 @@ class Relay:
 
     def _publish(self, source: Database, cursor: str, seen: str, done: int) -> int:
         # A cursor from the future means a restore, after which numbers say nothing: all that the tables have goes out.
-        wanted = ("true",) if changelog.Snapshot(cursor).xmax > changelog.Snapshot(seen).xmax else (_NEW, cursor, seen)
+        wanted = ("true",) if Snapshot(cursor).xmax > Snapshot(seen).xmax else (accounts.BETWEEN, cursor, seen)
         records = itertools.chain(
-            *(read(source, self._config, *wanted) for read in (changelog.read_changes, changelog.read_events))
+            *(read(source, self._config, *wanted) for read in (changelog.read_changes, outbox.read_events))
         )
         rest = itertools.islice(records, done, None)
         while count := self._publisher.publish(itertools.islice(rest, _LOT)):
@@ -100,18 +90,6 @@ class Relay:
                 raise Outage("The relay was stopped.")
         self._unfinished = None
         return done
-
-
-def oldest_waiting(source: Database, config: Config) -> float:
-    """How many seconds ago an event that is not yet published was written."""
-    cursor, seen = source.value(_CURSOR, config.slot) or "3:3:", changelog.snapshot(source).text
-    select = f"select date_part('epoch', now() - created_at) from tieout.events where {_NEW} order by xid limit 1"
-    return float(source.value(select, cursor, seen) or 0)
-
-
-def passed(source: Database, config: Config) -> changelog.Snapshot:
-    """All that this snapshot sees has been published."""
-    return changelog.Snapshot(source.value(_CURSOR, config.slot))
 
 
 def _marker(topic: str, partition: int, fields: dict[str, object]) -> StoredRecord:

@@ -8,9 +8,9 @@ from tieout.config import Config
 from tieout.kafka.records import Decoders, decode
 from tieout.model.errors import ConfigError
 from tieout.model.messages import Change, Message, Unreadable
-from tieout.ops.dlq import letters as dlq
+from tieout.ops.dlq import replays
 from tieout.pg.db import Database
-from tieout.store import held
+from tieout.store import dead_letters, held
 
 Rewrite = Callable[[Message, bytes], bytes]
 
@@ -48,30 +48,32 @@ def set_members(members: bytes) -> Rewrite:
     return rewrite
 
 
-def edit(config: Config, db: Database, selection: dlq.Selection, rewrite: Rewrite, who: str, *, dry_run: bool) -> int:
+def edit(
+    config: Config, db: Database, selection: dead_letters.Selection, rewrite: Rewrite, who: str, *, dry_run: bool
+) -> int:
     """Edit all of them, or none."""
     with db.transaction():
-        ids, others = dlq.selected(db, selection), dlq.decoders_of(config, db)
-        dlq.leave_trail(db, "edit", [] if dry_run else ids, who)
+        ids, others = dead_letters.selected(db, selection), replays.decoders_of(config, db)
+        dead_letters.leave_trail(db, "edit", [] if dry_run else ids, who)
         for held_id in ids:
             edited = _rewritten(db, others, held_id, rewrite)
             if not dry_run:
-                kept = "original_value = coalesce(original_value, raw_value)"
-                db.run(f"update @.held set raw_value = $2, {kept} where id = $1", held_id, edited.after)
+                dead_letters.rewrite(db, held_id, edited.after)
     return len(ids)
 
 
-def sample(config: Config, db: Database, selection: dlq.Selection, rewrite: Rewrite, limit: int) -> list[Edited]:
+def sample(
+    config: Config, db: Database, selection: dead_letters.Selection, rewrite: Rewrite, limit: int
+) -> list[Edited]:
     """What an edit would make of the first few."""
-    others = dlq.decoders_of(config, db)
-    return [_rewritten(db, others, held_id, rewrite) for held_id in dlq.selected(db, selection, limit)[:limit]]
+    others = replays.decoders_of(config, db)
+    return [_rewritten(db, others, held_id, rewrite) for held_id in dead_letters.selected(db, selection, limit)[:limit]]
 
 
 def _rewritten(db: Database, others: Decoders, held_id: int, rewrite: Rewrite) -> Edited:
-    rows = db.rows(f"select {held.RAW_COLUMNS} from @.held where id = $1", held_id)
-    if not rows:
+    if not (stored := dead_letters.records(db, [held_id])):
         raise ConfigError(f"Nothing was changed: message {held_id} has just been released. Try again.")
-    row = list(rows[0])
+    row = list(held.raw_columns(stored[0]))
     (before,), value = decode([held.stored_record(row)], others), row[4] or b""
     try:
         row[4] = rewrite(before, value)

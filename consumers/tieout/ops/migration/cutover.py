@@ -9,19 +9,20 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
-from tieout.capture import watch
 from tieout.capture.trigger import audit
 from tieout.config import Config
 from tieout.guards import claims, identity
 from tieout.model.errors import ConfigError, TieoutError, counted, nearest
+from tieout.model.lifecycle import Transition
 from tieout.model.messages import table_stream
 from tieout.model.tables import Shape
 from tieout.pg import catalog
 from tieout.pg.arrays import array
 from tieout.pg.db import Database, quote, source_of, target_of
+from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.reconcile.table import Reconciler, Request
-from tieout.store import changelog, cutovers, installation, registry, state, verdicts
+from tieout.store import changelog, cutovers, held, installation, registry, state, verdicts
 from tieout.store.registry import Replica
 
 Report = Callable[[str], None]
@@ -98,7 +99,7 @@ class Cutover:
         config, source, target = self.config, self.source, self.target
         untriggered = [replica for replica in self.replicas if replica.spec.settings.kind != "trigger"]
         identity.require_source(config, source, target)
-        seen = changelog.snapshot(source) if config.captures else None
+        seen = take_snapshot(source) if config.installs else None
         self._require_no_writer(seen)
         began = time.monotonic()
         self._catch_up()
@@ -119,15 +120,18 @@ class Cutover:
             self._require_nothing_held()
             self.report("see that writes have stopped, and that all of them are applied")
             self._advance_sequences()
-            cut = "cut_at = now(), doubt = null, revision = revision + 1"
-            target.run(f"update @.tables set {cut} where name = any ($1::text[])", array(self.names))
+            for name in self.names:
+                if not registry.move(target, name, Transition.CUT_OVER):
+                    raise Refused(
+                        f"The set-up of {name} has changed meanwhile. Run `tieout setup`, and then this again."
+                    )
         self.report(f"stop applying {', '.join(self.names)}")
 
     def _current(self) -> list[Replica]:
         return [replica for name, replica in registry.read(self.target).items() if name in self.names]
 
     def _catch_up(self) -> None:
-        known = installation.captured(self.source) if self.config.captures else []
+        known = installation.captured(self.source) if self.config.installs else []
         for replica in self._current():
             if not replica.loaded:
                 raise Refused(f"{replica.name} is not loaded yet. `tieout run` loads it.")
@@ -135,16 +139,16 @@ class Cutover:
                 triggers = installation.capture_of(self.source, replica.spec, known)
                 if not (triggers and triggers.firing):
                     raise Refused(f"The capture of {replica.name} is disabled or gone. Restore it with: tieout setup")
-                watch.note_storage(self.target, replica, triggers.storage)  # what fires no trigger puts it in doubt
+                registry.note_storage(self.target, replica, triggers.storage)  # what fires no trigger puts it in doubt
         try:
             fence.catch_up(self.config, self.source, self.target, self.replicas)
         except fence.NotPassed as error:
             raise Refused(str(error)) from None
 
     def _newest(self, replicas: list[Replica]) -> list[object]:
-        return [self.target.value(f"select max(version) from {replica.ledger.name}") for replica in replicas]
+        return [replica.ledger.highest(self.target) for replica in replicas]
 
-    def _require_no_writer(self, seen: changelog.Snapshot | None) -> None:
+    def _require_no_writer(self, seen: Snapshot | None) -> None:
         """Locks first: a transaction that ends between the two looks then shows in the second."""
         tables = [catalog.qualified(r.spec.source) for r in self.replicas if r.spec.source.origin == "catalog"]
         writers = """select relation::regclass::text, pid from pg_locks
@@ -161,16 +165,14 @@ class Cutover:
         for halt in state.halts(self.target):
             if halt.stream in streams:
                 raise Refused(f"The {halt.stream} is halted. {halt.cause}")
-        if stream := self.target.value(
-            "select stream from @.held where stream = any ($1::text[]) limit 1", array(streams)
-        ):
+        if stream := held.any_of(self.target, streams):
             raise Refused(f"The {stream} has dead letters or held messages. See: tieout dlq list")
 
     def _trusted(self, replica: Replica, trust: timedelta) -> bool:
         """A recent verdict stands, where a changelog accounts for all that has happened since."""
         last = verdicts.last(self.target, replica.name)
         recent = last and last.complete and last.is_good and datetime.now(UTC) - last.at < trust
-        return bool(recent) and not replica.doubt and replica.spec.settings.kind == "trigger"
+        return bool(recent) and not replica.unverified_because and replica.spec.settings.kind == "trigger"
 
     def _require_agreement(self, replicas: list[Replica]) -> None:
         if not replicas:
@@ -225,12 +227,12 @@ def undo(config: Config, patterns: Sequence[str]) -> list[str]:
         cutovers.forget(target, names)
         if target.exists():
             registry.lock(target, names, names)
-            undone = "cut_at = null, revision = revision + 1"
-            target.run(f"update @.tables set {undone} where name = any ($1::text[])", array(names))
+            for name in names:
+                registry.move(target, name, Transition.UNDO_CUTOVER)
         for name in known.keys() & names:
             with source_of(config) if config.source else contextlib.nullcontext(target) as source:
                 if loop := claims.loop(config, source, target, known[name].spec):
                     raise ConfigError(loop)
-            target.run("update @.held set state = 'waiting' where stream = $1", table_stream(name))
-            registry.doubt(target, name, "its cutover was undone", cause_known=True)
+            held.set_state(target, table_stream(name), "waiting")
+            registry.mark_unverified(target, name, "its cutover was undone", cause_known=True)
     return names

@@ -19,9 +19,8 @@ from tieout.handlers.emit import DATABASE_ID
 from tieout.model.errors import ConfigError, Parked, TieoutError, Timeout
 from tieout.model.messages import key_text, table_stream
 from tieout.model.retry import is_outage, summary
-from tieout.pg.arrays import array
 from tieout.pg.db import Database, source_of, target_of
-from tieout.store import changelog, held, inbox, registry, state
+from tieout.store import changelog, conflicts, held, inbox, outbox, registry, state
 from tieout.store.registry import Replica
 from tieout.twoway import pair
 
@@ -40,7 +39,7 @@ class _Link:
         return str(self.source.value(f"select {DATABASE_ID}"))
 
     def replicas(self) -> dict[str, Replica]:
-        if (revision := self.target.value("select coalesce(sum(revision), 0) from @.tables")) != self._replicas[0]:
+        if (revision := registry.revision(self.target)) != self._replicas[0]:
             state.read(self.target)
             self._replicas = (revision, registry.read(self.target))
         return self._replicas[1]
@@ -114,10 +113,10 @@ def _wait(link: _Link, xid: int, deadline: float) -> None:
     until(lambda: _committed(link.source, xid), "The token's transaction is still open. Commit it before you wait.")
     late = "The write has not reached the target in time. It is still on its way; see: tieout status"
     replicas = link.replicas()
-    if link.config.captures:
+    if link.config.installs:
         changes, events, edits = _written(link.source, xid, replicas)
         until(lambda: _arrived(link, changes, events), late)
-        if edits and link.target.value("select true from @.conflicts where event_id = any ($1::uuid[])", array(edits)):
+        if edits and conflicts.any_from(link.target, edits):
             raise Parked("This side does not own what it wrote, so that is not passed on. See: tieout conflicts list")
     if others := [
         replica for replica in replicas.values() if replica.spec.settings.kind != "trigger" and not replica.cut_at
@@ -144,10 +143,8 @@ def _written(source: Database, xid: int, replicas: dict[str, Replica]) -> tuple[
     """Its rows, the ids that must reach the inbox, and those that may be conflicts."""
     edits: list[UUID] = []
     changes: Changes = defaultdict(dict)
-    events = source.column("select id from tieout.events where xid = $1", xid)
-    for name, key, version, id in source.stream(
-        "select table_name, key, version, id from @.changelog where xid = $1 order by version", xid
-    ):
+    events = outbox.written_by(source, xid)
+    for name, key, version, id in changelog.written_by(source, xid):
         if name in replicas:
             if (row := changelog.row_key(name, key)) is None:
                 raise Parked(f"The write to {name} is too large to be captured by its key. See: tieout dlq list")
@@ -163,7 +160,7 @@ def _arrived(link: _Link, changes: Changes, events: list[UUID]) -> bool:
     for name, latest in changes.items():
         if not latest:
             continue
-        keys, floor = [key for key in latest if key], target.value("select floor from @.tables where name = $1", name)
+        keys, floor = [key for key in latest if key], registry.floor(target, name)
         versions = dict(zip(keys, replicas[name].ledger.versions(target, keys), strict=True))
         holds = held.newest(target, table_stream(name), list(latest))
         for key, version in list(latest.items()):
@@ -195,6 +192,5 @@ def _pass_fence(link: _Link, replicas: list[Replica], deadline: float, late: str
         raise Timeout(late if stop.is_set() else str(error)) from None
     finally:
         timer.cancel()
-    streams = array([table_stream(replica.name) for replica in replicas])
-    if stream := link.target.value("select stream from @.held where stream = any ($1::text[]) limit 1", streams):
+    if stream := held.any_of(link.target, [table_stream(replica.name) for replica in replicas]):
         raise Parked(f"The {stream} has held messages, and the write may be one. See: tieout dlq list")

@@ -20,13 +20,24 @@ from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
 from tieout.model.errors import Gap, TieoutError, counted
 from tieout.model.messages import table_stream
-from tieout.ops.dlq import letters as dlq
 from tieout.ops.setup import dba
-from tieout.pg.db import Database, quote, source_of, target_of
+from tieout.pg.db import Database, source_of, target_of
+from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import inputs
-from tieout.store import changelog, ddl, installation, progress, registry, state
+from tieout.store import (
+    accounts,
+    beats,
+    ddl,
+    dead_letters,
+    held,
+    installation,
+    outbox,
+    progress,
+    registry,
+    state,
+)
+from tieout.store.dead_letters import Selection
 
-_LEAP = 10**9  # past anything that an abandoned timeline can have left in Kafka
 _REPUBLISH = 50
 
 
@@ -46,12 +57,12 @@ def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False)
         handled.require(config, app, target)
         replaced = identity.is_replaced(config, source, target)
         for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
-            registry.doubt(target, name, "its source is another database than before", cause_known=False)
+            registry.mark_unverified(target, name, "its source is another database than before", cause_known=False)
         if config.kafka:
             _heal_stream(config, app, source, target, report, accept_loss=accept_loss)
         identity.remember_source(config, source, target)
         for name in registry.read(target):
-            registry.doubt(target, name, "the pipeline was healed", cause_known=True)
+            registry.mark_unverified(target, name, "the pipeline was healed", cause_known=True)
         state.lift(target, state.PIPELINE)
 
 
@@ -64,7 +75,7 @@ def _heal_stream(
     create_polled_topic(config, cluster, report)
     if not accept_loss:
         _refuse_loss(config, cluster, target)
-    if config.captures:
+    if config.installs:
         with source.locked("setup"):
             _heal_own(config, app, source, target, cluster, report)
     else:
@@ -106,14 +117,14 @@ def _heal_own(config: Config, app: App, source: Database, target: Database, clus
         report("move the source's versions past the target's")
     _realign(config, cluster, target, report, restored=restored)
     with Applier(config, app) as applier:
-        for missing in audit.mend(config, source, applier, target, changelog.snapshot(source)):
+        for missing in audit.mend(config, source, applier, target, take_snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
             report(
                 f"deliver {counted(len(missing.events), 'event')} and {counted(len(missing.changes), 'change')} "
                 "from the source"
             )
     health = installation.health(source)
-    target.run("update @.pipeline set source = $1", health and health.identity)
+    state.update(target, source=health and health.identity)
     identity.remember_target(config, source, target)
     for stream in streams:
         stream.start(cluster)
@@ -123,7 +134,7 @@ def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:
     """With no target to ask, every event that is not accounted for goes again. Subscribers' inboxes drop repeats."""
     config, source = stream.config, stream.source
     _mend_stream(stream, cluster, report, new_slot=True)
-    events = published.unaccounted(config, source, seen := changelog.snapshot(source))
+    events = published.unaccounted(config, source, seen := take_snapshot(source))
     _republish(config, source, sorted(events, key=events.__getitem__))
     report(f"publish {len(events):,} events again")
     published.audit(config, source, seen)
@@ -142,27 +153,10 @@ def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: 
 
 def _leap(config: Config, source: Database, target: Database) -> None:
     """After a restore, put the source's counters past the target's, and forget its transaction numbers."""
-    version, fence = target.rows("select coalesce(max(version), 0), coalesce(max(fence), 0) from @.progress")[0]
-    for sequence, highest in (("versions", version), ("fences", fence)):
-        source.run(
-            f"select setval($1, greatest(last_value, $2) + {_LEAP}) from @.{sequence}",
-            quote(source.schema, sequence),
-            highest,
-        )
-    for table in (
-        "tieout.outbox",
-        "tieout.binary_outbox",
-        "@.changelog",
-        "@.commits",
-    ):  # a dump brings another cluster's numbers with it
-        source.run(f"update {table} set xid = 3 where xid > pg_current_xact_id()::text::bigint")
-    source.run(
-        """update tieout.pipelines set accounted = 0,
-               born = case when pg_snapshot_xmax(born) > pg_current_xact_id() then pg_current_snapshot() else born end
-           where name = $1""",
-        config.slot,
-    )
-    target.run("update @.pipeline set audited = 0, fenced = null")
+    rows = progress.read(target)
+    beats.leap(source, max((row.version for row in rows), default=0), max((row.fence for row in rows), default=0))
+    accounts.forget_transactions(source, config)
+    state.update(target, audited=0, fenced=None)
 
 
 def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
@@ -183,13 +177,9 @@ def _realign(config: Config, cluster: Cluster, target: Database, report: Report,
             if not replica.cut_at and (config.topic_of(replica.spec) in renewed or table_stream(name) in anew):
                 registry.restart(target, name, 0, "its log began anew")
                 if table_stream(name) not in anew:  # whatever is held has a version of the old log
-                    target.run("update @.held set state = 'dead' where stream = $1", table_stream(name))
-                dlq.discard_in(
-                    target,
-                    dlq.Selection(stream=table_stream(name)),
-                    "tieout heal",
-                    "It is from before the log began anew",
-                )
+                    held.set_state(target, table_stream(name), "dead")
+                old = dead_letters.selected(target, Selection(stream=table_stream(name)))
+                dead_letters.discard(target, old, "tieout heal", "It is from before the log began anew")
                 state.lift(target, table_stream(name))
                 report(f"begin a new epoch for {name}")
 
@@ -210,4 +200,4 @@ def _republish(config: Config, source: Database, ids: list[UUID]) -> None:
     chunks = (ids[start : start + _REPUBLISH] for start in range(0, len(ids), _REPUBLISH))
     publisher = Publisher(config)
     for chunk in chunks:
-        publisher.publish(changelog.event_records(source, config, chunk))
+        publisher.publish(outbox.records(source, config, chunk))

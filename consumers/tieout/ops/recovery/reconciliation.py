@@ -21,9 +21,10 @@ from tieout.model.tables import Settings, Table
 from tieout.ops.setup import replicas
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, source_of
+from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.reconcile.table import Reconciler, Request
-from tieout.store import changelog, registry, state, verdicts
+from tieout.store import beats, neighbours, registry, state, verdicts
 from tieout.store.verdicts import Verdict
 from tieout.twoway import pair
 
@@ -80,7 +81,7 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
 
 
 def _compared_before(target: Database) -> list[str]:
-    return target.column("select name from @.tables where not removed") if target.exists() else []
+    return list(registry.read(target)) if target.exists() else []
 
 
 def _obstacle(config: Config, source: Database, target: Database, name: str) -> str | None:
@@ -108,11 +109,11 @@ def reconcile(
         if config.kafka:
             identity.require_unswapped(config, source, target)
             state.read(target)
-            if not config.captures:
+            if not config.installs:
                 identity.require_source(config, source, target)
                 identity.remember_source(config, source, target)
             try:
-                if config.captures:
+                if config.installs:
                     watch.check_source(config, source, target)
                 if config.source:
                     with source_of(config) as writable:  # it takes a version for a table whose columns have changed
@@ -125,7 +126,7 @@ def reconcile(
         for name in set(names) - unfit.keys():
             if not registry.require_applying(target, name).spec.has_source:
                 raise ConfigError(f"{name} has no source to be compared with. Add its database as [source].")
-        comparable = [name for name, replica in known.items() if replica.spec.has_source and not replica.cut_at]
+        comparable = [name for name, replica in known.items() if replica.is_comparable]
         for name in dict.fromkeys(names or [*comparable, *unfit]):
             if name in known:
                 asked = request(target, name)
@@ -141,7 +142,7 @@ def reconcile(
 
 def _refusal(config: Config, source: Database, target: Database, table: Table) -> str | None:
     """Why a pipeline that only reconciles may not repair this table."""
-    for claim in claims.on(target, claims.read(target), table.target):
+    for claim in claims.on(target, neighbours.claims_in(target), table.target):
         return f"Nothing was repaired. {claims.refusal(claim, table.target)}"
     if loop := claims.loop(config, source, target, table):
         return f"Nothing was repaired. {loop}"
@@ -170,13 +171,13 @@ def audit_outbox(
     config: Config, source: Database, target: Database, app: App | None, stop: threading.Event | None = None
 ) -> Audit | None:
     """Check every event that the outbox still has and, given the handlers, deliver those that are missing."""
-    seen = changelog.snapshot(source)
+    seen = take_snapshot(source)
     try:
-        fence.wait(config, target, fence.request(source), stop)
+        fence.wait(config, target, beats.fence(source), stop)
     except (fence.NotPassed, Halt):
         if not (fenced := state.read(target).fenced):
             return None
-        seen = changelog.Snapshot(fenced)  # the last fence that was passed still vouches for what came before it
+        seen = Snapshot(fenced)  # the last fence that was passed still vouches for what came before it
     missing = audit.find(config, source, target, seen, whole_outbox=True)
     found = Audit(len(missing.events), 0, [event_id for _, event_id in sorted(missing.events)[:_SHOWN_EVENTS]])
     if app and missing:

@@ -79,7 +79,7 @@ def rerun(
     result, after = Redone(), 0
     with Applier(config, app) as applier:
         state.read(applier.db)
-        if not applier.db.value("select exists (select from @.messages)"):
+        if not archive.has_any(applier.db):
             raise ConfigError("No messages have been kept. Set messages = true in [keep] to keep those to come.")
         events: list[RawEvent] = []
 

@@ -1,7 +1,7 @@
 """The SQL that set-up and teardown run in the source, and the same as scripts for a DBA to apply with psql."""
 
 from tieout.capture import describe
-from tieout.capture.describe import Wanted
+from tieout.capture.describe import SourceTable
 from tieout.capture.log import publication
 from tieout.config import Config
 from tieout.guards import hazards, requirements
@@ -11,7 +11,7 @@ from tieout.pg.db import Database, literal, quote
 from tieout.store import ddl, installation
 
 
-def table_calls(config: Config, source: Database, tables: list[Wanted]) -> dict[str, str]:
+def table_calls(config: Config, source: Database, tables: list[SourceTable]) -> dict[str, str]:
     """What it takes to make the source capture just these tables, by what each part does. Each is one transaction."""
     known, calls = installation.captured(source), {}
     triggered = [table for table in tables if table.settings.kind == "trigger"]
@@ -81,7 +81,7 @@ def _transaction(script: str) -> str:
 
 
 def _head(config: Config, what: str) -> str:
-    if not config.captures:
+    if not config.installs:
         raise ConfigError("Without [source] and [connect], tieout installs nothing in a source.")
     return (
         f"-- {what} the tieout pipeline {config.name}. Apply with: psql -v ON_ERROR_STOP=1 -f FILE\n"

@@ -10,7 +10,7 @@ from tieout.capture import describe, watch
 from tieout.capture.connector import settings as connector
 from tieout.capture.connector.streams import Report, Stream, create_polled_topic, streams_of
 from tieout.capture.debezium import purge
-from tieout.capture.describe import Wanted
+from tieout.capture.describe import SourceTable
 from tieout.capture.topic import settings_check
 from tieout.config import Config
 from tieout.guards import copies, identity, requirements
@@ -18,13 +18,14 @@ from tieout.guards.requirements import refuse
 from tieout.handlers import handled
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ConfigError, Gap, TieoutError, nearest
+from tieout.model.lifecycle import Transition
 from tieout.ops.recovery import rederive
 from tieout.ops.setup import dba, losses, replicas, teardown
 from tieout.ops.status import disk
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline import inputs
-from tieout.store import ddl, installation, progress, registry, state
+from tieout.store import ddl, installation, outbox, progress, registry, state
 from tieout.twoway import pair
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,12 @@ class Setup:
         self.report = report
         self.adopt = adopt
         self.new_target = new_target
-        ours = {"source": config.captures, "topics": config.kafka, "connector": config.has_connector}
+        ours = {"source": config.installs, "topics": config.kafka, "connector": config.has_connector}
         self.parts = {part for part, applies in ours.items() if applies} - set(skip)
         self.source = source_of(config) if config.source else None
         self.target = target_of(config) if config.target else None
         self.cluster = Cluster(config) if config.kafka else None
-        self.tables: list[Wanted] = []
+        self.tables: list[SourceTable] = []
         self._had_state = False
         self.streams: list[Stream] = []
 
@@ -66,7 +67,7 @@ class Setup:
                 return
             with contextlib.ExitStack() as undo:
                 if "source" in self.parts and self.source and self.cluster and not self.source.exists():
-                    had_outbox = bool(self.source.value("select to_regclass('tieout.outbox')"))
+                    had_outbox = outbox.exists(self.source)
                     topics = self.cluster.names(f"{self.config.name}.")
                     undo.callback(self._take_back, self._absent_replicas(), topics, had_outbox)
                 self._install()
@@ -93,7 +94,7 @@ class Setup:
         if self.cluster:
             # Two services may subscribe to each other, and one of them must be first. `run` insists on the other.
             inputs.require_topics(
-                config, self.cluster, [*config.subscribed_topics * (not config.captures), *config.foreign_topics]
+                config, self.cluster, [*config.subscribed_topics * (not config.installs), *config.foreign_topics]
             )
             refuse(settings_check.problems(config))
             if "topics" not in self.parts:
@@ -105,7 +106,7 @@ class Setup:
         names = [table.name for table in self.tables]
         for name in set(self.adopt) - set(names):
             raise ConfigError(f"--adopt names {name!r}, which is not in [tables].{nearest(name, names)}")
-        if source and self.cluster and config.captures:
+        if source and self.cluster and config.installs:
             self.streams = streams_of(config, source, [(table.settings, table.shape) for table in self.tables])
             self._check_capture(source)
             self._check_streams(source, self.cluster)
@@ -179,7 +180,7 @@ class Setup:
         steps += target_steps
         if self.source and "source" in self.parts:
             steps += dba.table_calls(config, self.source, self.tables)
-        if self.source and config.captures and self.tables:
+        if self.source and config.installs and self.tables:
             steps.append(disk.estimate(config, self.source, [t for t in self.tables if t.relation.oid]))
         return steps
 
@@ -204,7 +205,7 @@ class Setup:
             and installation.slot_status(source, config.wal_slot)
         ):
             teardown.remove_stream(Stream(config, source, []), self.report, slot="source" in self.parts)
-        if source and target and config.captures:
+        if source and target and config.installs:
             identity.remember_target(config, source, target)
             _confirm_capture(source, target)
         for name in remapped:
@@ -213,8 +214,8 @@ class Setup:
     def _install_source(self, source: Database) -> None:
         config = self.config
         if ddl.installed_format(source, config.capture_schema) != ddl.FORMAT:
-            outbox = ddl.installed_format(source, "outbox") != ddl.FORMAT
-            ddl.run_ddl(source, ddl.install_script(config, outbox=outbox))
+            stale = ddl.installed_format(source, "outbox") != ddl.FORMAT
+            ddl.run_ddl(source, ddl.install_script(config, outbox=stale))
             self.report("install the outbox, the changelog and the publication in the source")
         ddl.run_ddl(source, dba.grants(config))
 
@@ -259,8 +260,8 @@ class Setup:
                 steps += [
                     f"leave {name} for later: Kafka has no such topic until its publisher is set up" for name in absent
                 ]
-            if self.source and self.config.captures and (health := installation.health(self.source)):
-                target.run("update @.pipeline set source = $1 where source is null", health.identity)
+            if self.source and self.config.installs and (health := installation.health(self.source)):
+                state.update(target, source=state.read(target).source or health.identity)
         for step in (*steps, *purge.purge(self.config, target)):
             self.report(step)
         after = {name: now.spec for name, now in registry.read(target).items() if name in before}
@@ -282,11 +283,10 @@ class Setup:
             if self.source and not had_outbox:
                 teardown.remove_unused_outbox(self.config, self.source)
             if self.target and self._had_state:  # it goes back to what it was doing with no capture
-                self.target.run("update @.pipeline set source = null")
-                self.target.run(
-                    "update @.tables set captured = false where spec #>> '{settings,topic}' is null "
-                    "and spec #>> '{settings,capture}' in ('trigger', 'wal')"
-                )
+                state.update(self.target, source=None)
+                for replica in registry.read(self.target).values():
+                    if replica.spec.settings.is_captured:
+                        registry.move(self.target, replica.name, Transition.LOSE_CAPTURE)
                 for topic in self.config.own_topics:
                     progress.forget(self.target, topic)
             for name in new_tables:
@@ -338,5 +338,5 @@ def _confirm_capture(source: Database, target: Database) -> None:
             found = installation.capture_of(source, replica.spec, known)
             if not (found and found.firing):
                 raise ConfigError(f"{replica.name} is not captured in the source. Have a DBA apply: tieout sql install")
-            watch.note_storage(target, replica, found.storage)
-            target.run("update @.tables set captured = true where id = $1 and not captured", replica.id)
+            registry.note_storage(target, replica, found.storage)
+            registry.move(target, replica.name, Transition.SKIP_LOAD if replica.loaded else Transition.START_LOAD)

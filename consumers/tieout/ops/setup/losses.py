@@ -11,10 +11,9 @@ from tieout.config import Config
 from tieout.kafka import sample
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import counted
-from tieout.ops import processes
-from tieout.pg.arrays import array
 from tieout.pg.db import Database, source_of, target_of
-from tieout.store import changelog, conflicts, held, queue, registry, state
+from tieout.pg.snapshots import Snapshot, take_snapshot
+from tieout.store import conflicts, held, outbox, processes, queue, registry, state
 
 
 def of(config: Config, skip: Collection[str]) -> str:
@@ -23,12 +22,12 @@ def of(config: Config, skip: Collection[str]) -> str:
     with state_of(config) as target:
         if target:
             counts += _in_target(target)
-        if config.captures:
+        if config.installs:
             with source_of(config) as source:
-                missing = _undelivered(config, source, target, changelog.snapshot(source))
+                missing = _undelivered(config, source, target, take_snapshot(source))
             counts += Counter({"undelivered event": len(missing.events), "undelivered change": len(missing.changes)})
     found = [counted(count, what) for what, count in counts.items()]
-    if config.captures and "topics" not in skip:
+    if config.installs and "topics" not in skip:
         found += [f"{counted(count, 'event')} that {group} has not read" for group, count in _unread(config).items()]
     return ", ".join(found)
 
@@ -36,9 +35,8 @@ def of(config: Config, skip: Collection[str]) -> str:
 def delivered_below(config: Config, source: Database) -> int:
     """Every event of a transaction below this one has been delivered."""
     with state_of(config) as target:
-        missing = _undelivered(config, source, target, seen := changelog.snapshot(source))
-    first = "select least(min(xid), $2) from tieout.events where id = any ($1::uuid[])"
-    return int(source.value(first, array([event_id for _, event_id in missing.events]), seen.xmin))
+        missing = _undelivered(config, source, target, seen := take_snapshot(source))
+    return outbox.first_xid(source, [event_id for _, event_id in missing.events], seen.xmin)
 
 
 @contextlib.contextmanager
@@ -59,12 +57,12 @@ def _in_target(target: Database) -> Counter[str]:
     for group in held.groups(target):
         counts["dead letter" if group.state == "dead" else "held message"] += group.count
     counts["queued sink call"] = sum(backlog.calls for backlog in queue.backlogs(target))
-    counts["open conflict"] = sum(tally.count for tally in conflicts.tallies(target))
+    counts["open conflict"] = sum(tally.count for tally in conflicts.counts(target))
     counts["unfinished process run"] = sum(processes.counts(target).values())
     return counts
 
 
-def _undelivered(config: Config, source: Database, target: Database | None, seen: changelog.Snapshot) -> audit.Missing:
+def _undelivered(config: Config, source: Database, target: Database | None, seen: Snapshot) -> audit.Missing:
     """A plain change is no loss, since the source has the row. One that a handler or another writer is owed is."""
     if not source.exists():
         return audit.Missing()

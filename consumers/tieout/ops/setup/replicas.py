@@ -9,20 +9,22 @@ import psycopg
 
 from tieout.apply import replaced
 from tieout.apply.changes import BEGAN_ANEW
-from tieout.capture.describe import Wanted
+from tieout.capture.describe import SourceTable
 from tieout.capture.patterns import expand
 from tieout.capture.trigger import audit
 from tieout.config import Config
 from tieout.guards import claims, hazards, own_columns, requirements
-from tieout.guards.claims import Claim
 from tieout.kafka.records import envelope_decoder
 from tieout.model.errors import ConfigError, Drift
+from tieout.model.lifecycle import Transition
 from tieout.model.messages import table_stream
 from tieout.model.retry import is_outage, summary
 from tieout.model.tables import Table
 from tieout.pg import catalog, create, dumps, mapping
 from tieout.pg.db import Database
-from tieout.store import changelog, cutovers, installation, polls, registry, state
+from tieout.pg.snapshots import take_snapshot
+from tieout.store import cutovers, held, installation, neighbours, polls, progress, registry, state
+from tieout.store.neighbours import Claim
 from tieout.store.registry import Replica
 
 
@@ -30,7 +32,7 @@ def sync(
     config: Config,
     source: Database | None,
     target: Database,
-    tables: list[Wanted],
+    tables: list[SourceTable],
     adopt: Collection[str] = (),
     unfit: Mapping[str, str] | None = None,
 ) -> list[str]:
@@ -44,25 +46,25 @@ def _sync(
     config: Config,
     source: Database | None,
     target: Database,
-    tables: list[Wanted],
+    tables: list[SourceTable],
     adopt: Collection[str],
     unfit: Mapping[str, str] | None,
 ) -> list[str]:
     done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
     state.migrate(target)
-    followed = config.kafka is None and target.value("select exists (select from @.progress)")
-    if followed or (state.read(target).source and not config.captures):
+    followed = config.kafka is None and progress.read(target)
+    if followed or (state.read(target).source and not config.installs):
         raise ConfigError(
             f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
             "or use another `name`."
         )
-    target.run("update @.pipeline set unfit = $1", msgspec.json.encode(unfit or {}).decode())
+    state.update(target, unfit=msgspec.json.encode(unfit or {}).decode())
     known = registry.read(target, removed=True)
     registry.lock(target, known, known)
     known = registry.read(target, removed=True)
     cutovers.keep(target)
     target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
-    taken = claims.read(target) if config.kafka else []  # comparing alone writes nothing
+    taken = neighbours.claims_in(target) if config.kafka else []  # comparing alone writes nothing
     for table in tables:
         if table.name in known and known[table.name].cut_at and not known[table.name].removed:
             continue  # the replica is its owners' to alter now
@@ -93,7 +95,7 @@ def _sync_one(
     config: Config,
     source: Database | None,
     target: Database,
-    table: Wanted,
+    table: SourceTable,
     old: Replica | None,
     taken: list[Claim],
     *,
@@ -111,13 +113,15 @@ def _sync_one(
         done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
         plan = _plan(config, source, target, table, done)
     now = installation.shaped_now(source, table.settings)
-    born = now if old and table.settings.kind == "trigger" else 0  # older changes to it may still be on their way
+    load_version = (
+        now if old and table.settings.kind == "trigger" else 0
+    )  # older changes to it may still be on their way
     new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
     if (
         current
-        and current.captured
+        and current.is_applied
         and source
-        and config.captures
+        and config.installs
         and current.spec.settings.owners != table.settings.owners
     ):
         _require_caught_up(config, source, target, name)
@@ -127,54 +131,54 @@ def _sync_one(
         own_columns.require_untouched(target, current.spec, plan)
     if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
         raise ConfigError(loop)
-    plan = claims.stake(target, taken, plan)
+    plan = claims.take(target, taken, plan)
     if new_epoch or (not current and table.settings.kind != "trigger"):
         plan = msgspec.structs.replace(plan, shaped_at=now)
     if current is None or plan != current.spec:
-        registry.save(target, plan, old, born)
+        registry.save(target, plan, old, load_version)
         done.append(f"{'update the replication of' if current else 'start replicating'} {name} into {plan.target}")
     if config.kafka:
         if new_epoch:
-            if target.value("select exists (select from @.held where stream = $1)", table_stream(name)):
+            if held.any_of(target, [table_stream(name)]):
                 raise ConfigError(f"{name} has held messages from its old capture. Replay or discard them first.")
-            registry.restart(target, name, born, "its kind of capture changed")
-            target.run("update @.tables set captured = false where name = $1", name)
+            registry.restart(target, name, load_version, "its kind of capture changed")
+            registry.move(target, name, Transition.LOSE_CAPTURE)
         if table.settings.kind == "poll":
-            _begin_polling(target, name, current, anew=bool(new_epoch))
+            _begin_polling(target, name, current)
         if table.settings.topic or table.settings.pushes:  # its connector's snapshot is its first load, or it has none
-            target.run("update @.tables set captured = true, loaded = true where name = $1", name)
-        if current and current.captured and created:
-            registry.doubt(target, name, "its replica was made again")
-        elif not (current and current.captured) and (run := replaced.begin(target, plan)):
+            registry.move(target, name, Transition.SKIP_LOAD)
+        if current and current.is_applied and created:
+            registry.mark_unverified(target, name, "its replica was made again")
+        elif not (current and current.is_applied) and (run := replaced.begin(target, plan)):
             done.append(f"keep the rows of {plan.target} that the first load replaces, for: {config.undo(run)}")
         registry.require(target, name).projection.check(target)
-    target.run("delete from @.halts where stream = $1 and cause <> $2", table_stream(name), BEGAN_ANEW)
+    state.lift(target, table_stream(name), unless_cause=BEGAN_ANEW)
     return done
 
 
 def _require_caught_up(config: Config, source: Database, target: Database, name: str) -> None:
     """An edit is judged by the owners that there are when it arrives."""
-    if any(change[2] == name for change in audit.find(config, source, target, changelog.snapshot(source)).changes):
+    if any(change[2] == name for change in audit.find(config, source, target, take_snapshot(source)).changes):
         raise ConfigError(
             f"The owners of {name} cannot change while edits are on their way. Pause its writers, let a consumer "
             "with the old tieout.toml catch up, and run this again."
         )
 
 
-def _begin_polling(target: Database, name: str, old: Replica | None, *, anew: bool) -> None:
+def _begin_polling(target: Database, name: str, old: Replica | None) -> None:
     replica = registry.require(target, name)
-    target.run("update @.tables set captured = true, loaded = loaded and not $2 where id = $1", replica.id, anew)
+    registry.move(target, name, Transition.START_LOAD)
     polls.begin(target, replica.id)
     read_by = operator.attrgetter("capture", "cursor", "changes", "source", "entity", "timezone")
     if old and read_by(old.spec.settings) != read_by(replica.spec.settings):
-        target.run("update @.polls set cursor = null where table_id = $1", replica.id)
+        polls.forget_cursor(target, replica.id)
 
 
 def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
     return table.settings.kind, config.topic_of(table)
 
 
-def _plan(config: Config, source: Database | None, target: Database, table: Wanted, done: list[str]) -> Table:
+def _plan(config: Config, source: Database | None, target: Database, table: SourceTable, done: list[str]) -> Table:
     relation = catalog.require(target, table.settings.target or table.name)
     if source and table.relation.oid == relation.oid and catalog.is_one_database(source, target):
         raise ConfigError(
@@ -227,7 +231,7 @@ def remap(config: Config, target: Database, name: str) -> None:
     )
     if table != known and not old.cut_at:
         with target.transaction(), _blaming(name):
-            table = claims.stake(target, claims.read(target), table)
+            table = claims.take(target, neighbours.claims_in(target), table)
             registry.save(target, table, old)
             registry.require(target, name).projection.check(target)
             state.lift(target, table_stream(name))

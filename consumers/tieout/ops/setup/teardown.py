@@ -13,9 +13,9 @@ from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ConfigError, TieoutError, counted
 from tieout.model.retry import wait_until
 from tieout.ops.setup import losses
-from tieout.pg.db import Database, quote, source_of, target_of
+from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline import fence
-from tieout.store import changelog, cutovers, ddl, installation, registry, state
+from tieout.store import accounts, cutovers, ddl, installation, outbox, registry, state
 from tieout.twoway import pair
 
 
@@ -27,7 +27,7 @@ def refuse_harm(config: Config, skip: Collection[str], *, outbox: bool, accept_l
             _require_its_own(direction, skip, accept_loss=accept_loss)
             _require_no_consumer(direction)
             lost.append(losses.of(direction, skip))
-            if outbox and direction.captures and "source" not in skip:
+            if outbox and direction.installs and "source" not in skip:
                 lost.append(_lost_with_outbox(direction))
     if (text := ", ".join(filter(None, lost))) and not accept_loss:
         raise TieoutError(
@@ -50,7 +50,7 @@ def _require_its_own(config: Config, skip: Collection[str], *, accept_loss: bool
                     f"Nothing was removed: the target is not the database that {config.name!r} has been filling. "
                     "Check target.dsn. If that database is gone, add --accept-loss."
                 )
-        if not config.captures:
+        if not config.installs:
             return
         if target and identity.is_replaced(config, source, target) and not (accept_loss and "source" in skip):
             raise ConfigError(
@@ -89,13 +89,11 @@ def _require_no_consumer(config: Config) -> None:
 def _lost_with_outbox(config: Config) -> str:
     """What the pipeline itself is owed has been counted. This is what was emitted since it was removed."""
     with source_of(config) as source:
-        if not source.value("select to_regclass('tieout.outbox')"):
+        if not outbox.exists(source):
             return ""
-        others = "select substr(name, 8) from tieout.pipelines where name not in ($1, '(none)')"
-        for other in source.column(others, config.slot):
+        for other in accounts.others(source, config):
             raise ConfigError(f"The pipeline {other} streams the outbox too. Remove it first, or leave out --outbox.")
-        since = "coalesce((select accounted from tieout.pipelines where name = '(none)'), 0)"
-        count = 0 if source.exists() else source.value(f"select count(*) from tieout.events where xid >= {since}")
+        count = 0 if source.exists() else outbox.count_since(source, accounts.read(source, None).accounted)
     return counted(count, "undelivered event") if count else ""
 
 
@@ -123,7 +121,7 @@ def remove(
         target = stack.enter_context(target_of(config)) if config.target else None
         if not keep_state:
             _require_no_consumer(config)
-        if config.captures:
+        if config.installs:
             source = stack.enter_context(source_of(config))
             _hand_over(config, source)
             _remove_capture(config, source, report, skip, keep_topics)
@@ -139,22 +137,21 @@ def remove(
             with target.transaction():
                 state.migrate(target)
                 cutovers.keep(target)
-                target.run(f"drop schema {quote(target.schema)} cascade")
+                state.drop(target)
             report(f"drop the schema {target.schema} in the target; the replica tables keep their rows")
 
 
 def _hand_over(config: Config, source: Database) -> None:
     """Leave word in the source of which events were delivered, so that a later pipeline is not owed them again."""
     if source.exists():
-        changelog.account(source, config, losses.delivered_below(config, source))
+        accounts.update(source, config, accounted=losses.delivered_below(config, source))
         if ddl.installed_format(source, "outbox") == ddl.FORMAT:  # where a DBA removes the rest, or does not
-            source.run("update tieout.pipelines set target = null where name = $1", config.slot)
+            accounts.update(source, config, target=None)
 
 
 def remove_unused_outbox(config: Config, source: Database) -> None:
     """For the set-up that made it and then failed. The application may have found it meanwhile."""
-    used = "select exists (select from tieout.events) or exists (select from tieout.versions where part <> 'outbox')"
-    if source.value("select to_regclass('tieout.outbox')") and not source.value(used):
+    if outbox.exists(source) and not outbox.is_used(source):
         ddl.run_ddl(source, ddl.script(config, "uninstall_outbox.sql"))
 
 

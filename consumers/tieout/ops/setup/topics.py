@@ -10,14 +10,14 @@ from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.retry import wait_until
 from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline import fence, inputs
-from tieout.store import progress, state
+from tieout.store import beats, inbox, progress, state
 
 _DRAIN_SECONDS = 60
 
 
 def repartition(config: Config, partitions: int, report: Callable[[str], None]) -> None:
     """More partitions move keys, so no message may be on its way while they are added."""
-    if not config.captures:
+    if not config.installs:
         raise ConfigError("This pipeline owns no topics. Repartition its publisher.")
     cluster = Cluster(config)
     topics = inputs.require_topics(config, cluster, config.own_topics)
@@ -26,7 +26,7 @@ def repartition(config: Config, partitions: int, report: Callable[[str], None]) 
     with source_of(config) as source, source.locked("setup"):
         target = target_of(config) if config.target else None
         if target:
-            fence.wait(config, target, fence.request(source))  # most of any backlog drains with the connector running
+            fence.wait(config, target, beats.fence(source))  # most of any backlog drains with the connector running
         stream = first_stream(config, source)
         stream.stop()
         try:
@@ -64,14 +64,12 @@ def _drain(config: Config, cluster: Cluster, target: Database | None) -> None:
 def rewind(config: Config) -> list[str]:
     """Forget which events were handled, and read them again from the oldest that Kafka has."""
     cluster = Cluster(config)
-    names = [config.events_topic] * config.captures + config.subscribed_topics + list(config.outbox_topics)
+    names = [config.events_topic] * config.installs + config.subscribed_topics + list(config.outbox_topics)
     with target_of(config) as target, target.transaction():
         state.read(target)
         if fence.consumers(target):
             raise TieoutError("A consumer of this pipeline is running. Stop it first.")
-        target.run("truncate @.inbox, @.unhandled")
-        target.run("delete from @.held where stream like 'aggregate %'")
-        target.run("update @.pipeline set inbox_horizon = null")
+        inbox.clear(target)
         starts = []
         for topic in inputs.require_topics(config, cluster, names).values():
             progress.forget(target, topic.name)

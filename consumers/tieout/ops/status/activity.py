@@ -7,10 +7,9 @@ from msgspec import Struct, field
 
 from tieout.model.errors import counted
 from tieout.model.tables import duration
-from tieout.ops import processes
 from tieout.pg.db import Database
-from tieout.store import conflicts, polls, queue
-from tieout.store.conflicts import Tally
+from tieout.store import commands, conflicts, polls, processes, queue
+from tieout.store.conflicts import ConflictCount
 from tieout.store.queue import Backlog
 from tieout.store.registry import Replica
 
@@ -19,13 +18,13 @@ _LEAST_SILENCE = 60
 _DAILY_EXPORT = "26h"
 
 
-class Polling(Struct):
+class Polling(Struct, kw_only=True):
     table: str
     age: float  # since the last poll that came to its end began
     silence: float  # since it last had news
     overdue: float  # by how much the greater of those exceeds what is expected of it
     error: str | None
-    spared: int
+    withheld_deletes: int = field(name="spared")
     lateness: float
     expect: str | None
 
@@ -33,7 +32,7 @@ class Polling(Struct):
 class Activity(Struct):
     polls: list[Polling] = field(default_factory=list)
     sinks: list[Backlog] = field(default_factory=list)
-    conflicts: list[Tally] = field(default_factory=list)
+    conflicts: list[ConflictCount] = field(default_factory=list)
     processes: dict[str, int] = field(default_factory=dict)  # by state, of those that have not ended
     unanswered: dict[str, int] = field(default_factory=dict)  # by receiver
 
@@ -69,9 +68,20 @@ def read(target: Database, replicas: dict[str, Replica]) -> Activity:
             age, silence = ((now - at).total_seconds() for at in (poll.began_at or poll.news_at, poll.news_at))
             allowed = _LEAST_SILENCE + 3 * settings.poll_interval.total_seconds()
             overdue = max(0, min(age, silence) - allowed, silence - duration(expect).total_seconds() if expect else 0)
-            polling.append(Polling(replica.name, age, silence, overdue, poll.error, poll.spared, poll.lateness, expect))
+            polling.append(
+                Polling(
+                    table=replica.name,
+                    age=age,
+                    silence=silence,
+                    overdue=overdue,
+                    error=poll.error,
+                    withheld_deletes=poll.withheld_deletes,
+                    lateness=poll.lateness,
+                    expect=expect,
+                )
+            )
     return Activity(
-        polling, queue.backlogs(target), conflicts.tallies(target), processes.counts(target), processes.overdue(target)
+        polling, queue.backlogs(target), conflicts.counts(target), processes.counts(target), commands.overdue(target)
     )
 
 
@@ -90,11 +100,11 @@ def _of_poll(poll: Polling, consuming: bool) -> Iterator[tuple[str, str]]:
     elif poll.overdue:
         remedy = "See the consumers' logs." if consuming else "Start a consumer with: tieout run"
         yield f"silent {name}", f"{name} has not been polled for {poll.age:,.0f} s. {remedy}"
-    if poll.spared:
+    if poll.withheld_deletes:
         yield (
             f"spared {name}",
             (
-                f"The last snapshot of {name} lacks {counted(poll.spared, 'row')} and may have been cut short, "
+                f"The last snapshot of {name} lacks {counted(poll.withheld_deletes, 'row')} and may have been cut short, "
                 "so nothing "
                 "was deleted. If it is whole, give a CSV file its .done marker, or "
                 f"else run: tieout reconcile {name} --repair --allow-mass-change"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from tieout.capture.describe import Wanted
+from tieout.capture.describe import SourceTable
 from tieout.config import Config
 from tieout.model.ages import span
 from tieout.pg import catalog
 from tieout.pg.db import Database
-from tieout.store.disk_usage import Holder, Holdings, Log
+from tieout.store.disk_usage import DiskUsage, Log, PipelineUsage
 
 _ABANDONED_SECONDS = 86400
 
@@ -24,25 +24,25 @@ def log_text(log: Log) -> str:
     return size(log.bytes) + (f", gaining about {size(rate * 3600)} an hour" if rate else "")
 
 
-def wal_text(found: Holdings, holder: Holder) -> str:
+def wal_text(found: DiskUsage, holder: PipelineUsage) -> str:
     gain = f"{size(found.wal_bytes_per_second * 3600)} an hour"
     growth = f"gaining about {gain}" if holder.unread_slot else f"and would gain about {gain} if it were not read"
     limit = "with no limit" if found.wal_limit is None else f"up to {size(found.wal_limit)}"
     return f"{size(holder.wal_bytes or 0)} of WAL, {growth}, {limit}"
 
 
-def holder_text(found: Holdings, holder: Holder) -> str:
+def holder_text(found: DiskUsage, holder: PipelineUsage) -> str:
     parts = [f"its slot holds {wal_text(found, holder)}"] if holder.wal_bytes is not None else []
     if holder.changelog:
         parts.append(f"its changelog has {log_text(holder.changelog)}")
     return "; ".join(parts) or "it has no slot and no changelog"
 
 
-def name_of(holder: Holder) -> str:
+def name_of(holder: PipelineUsage) -> str:
     return holder.slot.removeprefix("tieout_")
 
 
-def neglect(found: Holdings, holder: Holder) -> str | None:
+def neglect(found: DiskUsage, holder: PipelineUsage) -> str | None:
     """Why this pipeline looks abandoned, if it does. A restart or a night's outage is not enough."""
     if holder.waiting_seconds > _ABANDONED_SECONDS:
         return f"has left messages waiting for {span(holder.waiting_seconds)}, and no later one can be pruned"
@@ -51,7 +51,7 @@ def neglect(found: Holdings, holder: Holder) -> str | None:
     return None
 
 
-def problems(found: Holdings) -> Iterator[tuple[str, str]]:
+def problems(found: DiskUsage) -> Iterator[tuple[str, str]]:
     for holder in filter(None, [found.own, *found.others]):
         if reason := neglect(found, holder):
             who, remedy = (
@@ -68,7 +68,7 @@ def problems(found: Holdings) -> Iterator[tuple[str, str]]:
             )
 
 
-def estimate(config: Config, source: Database, tables: list[Wanted]) -> str:
+def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str:
     """An image is about its row plus its column names; a changelog row adds its envelope."""
     rows = replica = ledger = 0
     for table in tables:

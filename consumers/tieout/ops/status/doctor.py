@@ -92,7 +92,7 @@ def _source(config: Config) -> Found:
         tables = describe.from_source(config, source)
         shapes = [table.shape for table in tables]
         yield from _problems(requirements.source_for_reading(source, shapes))
-        if not config.captures:
+        if not config.installs:
             return
         yield from _problems(requirements.source_for_streaming(source, config))
         yield from _problems(publication.refusals(source, [t.relation.oid for t in tables if t.settings.kind == "wal"]))

@@ -11,15 +11,14 @@ from msgspec import Struct
 from tieout.capture import declared
 from tieout.config import Config
 from tieout.model.errors import ConfigError
-from tieout.model.messages import Change, kafka_key, key_text
+from tieout.model.messages import key_text
 from tieout.model.retry import summary
-from tieout.ops.dlq import letters as dlq
 from tieout.ops.recovery import reconciliation
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database, quote_all, reader_of, target_of
 from tieout.reconcile import sides
 from tieout.reconcile.sides import Side
-from tieout.store import registry, state
+from tieout.store import changelog, dead_letters, registry, state
 
 Image = dict[str, str | None]
 
@@ -40,7 +39,7 @@ class Explanation(Struct):
     replica: Image | None
     mapping: dict[str, str]
     differing: list[str]  # columns of the replica
-    held: list[dlq.Line]
+    held: list[dead_letters.Line]
     cut_at: datetime | None
 
 
@@ -70,12 +69,12 @@ def explain(config: Config, name: str, key: Sequence[str], *, register: bool = T
             name,
             list(key),
             _row(left, table.source.names, key),
-            _changelog(source, name, key) if config.captures and table.settings.kind == "trigger" else [],
+            _changelog(source, name, key) if config.installs and table.settings.kind == "trigger" else [],
             None if version is None else Logged(version, event_id, None, msgspec.json.decode(image or "null")),
             _row(right, table.target.names, key),
             table.mapping,
             [column for column, one, other in cells if one != other],
-            dlq.lines(target, dlq.Selection(stream=f"table {name}", key=key_text(key)), 20),
+            dead_letters.lines(target, dead_letters.Selection(stream=f"table {name}", key=key_text(key)), 20),
             replica.cut_at,
         )
 
@@ -87,10 +86,5 @@ def _row(side: Side, names: list[str], key: Sequence[str]) -> Image | None:
 
 
 def _changelog(source: Database, table: str, key: Sequence[str]) -> list[Logged]:
-    payloads = source.column(
-        """select coalesce(o.payload, c.payload) from @.changelog c left join @.oversize o using (version)
-           where key = $1 order by version desc limit 5""",
-        kafka_key(table, key),
-    )
-    changes = [msgspec.json.decode(payload, type=Change) for payload in payloads]
+    changes = changelog.latest(source, table, key, 5)
     return [Logged(change.version, change.event_id, change.at, change.image) for change in changes]

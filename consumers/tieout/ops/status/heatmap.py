@@ -45,7 +45,9 @@ def tables(db: Database, runs: int) -> list[tuple[TableStatus, list[Verdict]]]:
         if not r.spec.settings.pushes:
             past = verdicts.history(db, name, runs)
             last = past[-1] if past else None
-            found.append((TableStatus(name, "", r.loaded, r.loaded_rows, [], r.doubt, last, r.cut_at, ""), past))
+            found.append(
+                (TableStatus(name, "", r.loaded, r.loaded_rows, [], r.unverified_because, last, r.cut_at, ""), past)
+            )
     return found
 
 
@@ -100,7 +102,3 @@ def in_bucket(config: Config, target: Database, verdict: Verdict, label: list[st
     if not readable:  # and so a row that only it has may be in any bucket
         inside |= {place for place, one in enumerate(verdict.differences) if one.kind == "missing"}
     return [verdict.differences[place] for place in sorted(inside)]
-
-
-def can_undo(target: Database, run: int) -> bool:
-    return bool(target.value("select exists (select from @.repairs where run = $1 and not undone)", run))

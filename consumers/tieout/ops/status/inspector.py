@@ -8,7 +8,6 @@ import psycopg
 
 from tieout.capture import watch
 from tieout.capture.connector import settings as connector
-from tieout.capture.trigger import published, relay
 from tieout.config import Config
 from tieout.guards import copies, hazards, identity
 from tieout.kafka.cluster import Cluster
@@ -26,9 +25,22 @@ from tieout.ops.status.report import (
     judge_target,
 )
 from tieout.pg.db import Database, source_of, target_of
+from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
 from tieout.reconcile import schedule
-from tieout.store import changelog, disk_usage, held, inbox, installation, progress, registry, state, verdicts
+from tieout.store import (
+    accounts,
+    changelog,
+    disk_usage,
+    held,
+    inbox,
+    installation,
+    outbox,
+    progress,
+    registry,
+    state,
+    verdicts,
+)
 from tieout.twoway import pair, resolution
 
 
@@ -65,7 +77,7 @@ class Inspector:
         if self._source:
             with _reaching(now, "source"):
                 now.clock_skew["source"] = _skew(self._source)
-                if config.captures:
+                if config.installs:
                     self._read_source(now, self._source, target)
                 if target:
                     identity.require(config, self._source, target)
@@ -95,7 +107,7 @@ class Inspector:
                 now.add(f"{problem.key} back", problem.text)
             elif not (problem.key in ("source", "target", "kafka", "connect") and not all(now.reachable.values())):
                 now.add(f"{problem.key} back", pair.reworded(problem.text))
-        if self.config.captures and self._source and self._target and other._source and not now.halts:
+        if self.config.installs and self._source and self._target and other._source and not now.halts:
             lag = max([1, *(partition.lag_seconds or 0 for partition in (*now.partitions, *back.partitions))])
             skew = now.clock_skew.get("target", 0) - now.clock_skew.get("source", 0)
             with contextlib.suppress(psycopg.Error, TieoutError):  # what is wrong has been said
@@ -119,7 +131,7 @@ class Inspector:
                 r.loaded or not self.config.kafka,
                 r.loaded_rows,
                 [*r.spec.unmapped, *r.unknown],
-                r.doubt,
+                r.unverified_because,
                 None if r.cut_at else latest.get(r.name),
                 r.cut_at,
                 schedule.of_table(self.config.reconcile, r.spec).schedule
@@ -153,11 +165,15 @@ class Inspector:
                 now.add(f"source {problem}", problem)
         elif health is None:
             now.add("source", "This pipeline is not set up in the source. Run: tieout setup")
-        elif missing := published.missing(self.config, source):
+        elif missing := accounts.read(source, self.config).missing:
             now.missing = missing
             now.add("missing", f"{counted(missing, 'event')} never reached Kafka. Publish them with: tieout heal")
         elif self.config.relays:
-            if (waiting := relay.oldest_waiting(source, self.config)) > SILENT_SECONDS:
+            if (
+                waiting := outbox.seconds_waiting(
+                    source, accounts.read(source, self.config).relay_cursor, take_snapshot(source)
+                )
+            ) > SILENT_SECONDS:
                 now.add("behind", f"An event has waited {waiting:,.0f} s for the relay. Start it with: tieout run")
         elif health.slot in (None, "lost"):
             raise Gap(f"The replication slot is {now.slot}, so events are not being streamed. {inputs.HEAL}")

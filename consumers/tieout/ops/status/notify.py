@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from tieout.config import Config
 from tieout.model.errors import ConfigError
 from tieout.ops.status.report import Status
-from tieout.pg.arrays import array
 from tieout.pg.db import Database
+from tieout.store import notices
 
 if TYPE_CHECKING:
     import apprise
@@ -52,11 +52,9 @@ def tell(config: Config, now: Status, told: set[str]) -> set[str]:
 def tell_once(config: Config, target: Database, now: Status) -> None:
     """Once across all consumers and their restarts."""
     with target.locked("notify", wait=False) as ours:
-        if ours:
-            before = set(target.column("select problem from @.notices"))
-            if (after := tell(config, now, before)) != before:
-                target.run("delete from @.notices where problem <> all ($1::text[])", array(list(after)))
-                target.run("insert into @.notices select unnest($1::text[])", array(list(after - before)))
+        before = notices.read(target)
+        if ours and (after := tell(config, now, before)) != before:
+            notices.replace(target, after)
 
 
 def _send(config: Config, subject: str, lines: list[str]) -> bool:

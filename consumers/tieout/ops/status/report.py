@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from tieout.model.errors import counted
 from tieout.ops.status.activity import Activity
 from tieout.store import progress, state
-from tieout.store.disk_usage import Holdings
+from tieout.store.disk_usage import DiskUsage
 from tieout.store.held import Group
 from tieout.store.verdicts import Verdict
 
@@ -27,13 +27,13 @@ class PartitionStatus(Struct):
     lag_seconds: float | None = None
 
 
-class TableStatus(Struct):
+class TableStatus(Struct, rename={"unverified_because": "doubt"}):
     name: str
     target: str
     loaded: bool
     loaded_rows: int
     unmapped: list[str]
-    doubt: str | None
+    unverified_because: str | None
     last: Verdict | None
     cut_at: datetime | None
     schedule: str
@@ -43,7 +43,7 @@ class TableStatus(Struct):
         if self.cut_at:
             return "cut over"
         last = self.last.verdict if self.last else None
-        return "unverified" if self.doubt and last != "diverged" else last
+        return "unverified" if self.unverified_because and last != "diverged" else last
 
 
 class Status(Struct):
@@ -55,7 +55,7 @@ class Status(Struct):
     slot: str | None = None
     streaming: bool | None = None
     wal_bytes: int | None = None
-    holdings: Holdings | None = None
+    holdings: DiskUsage | None = None
     heartbeat_age: float | None = None
     consumers: int | None = None
     clock_skew: dict[str, float] = field(default_factory=dict)  # seconds that each database is ahead of this machine
@@ -105,10 +105,10 @@ def judge_target(now: Status) -> None:
                 f"quiet load {name}",
                 f"{name} is not loaded yet ({counted(table.loaded_rows, 'row')} so far). `tieout run` loads it.",
             )
-        elif table.doubt and table.verdict != "diverged":
+        elif table.unverified_because and table.verdict != "diverged":
             now.add(
                 f"quiet doubt {name}",
-                f"{name} is unverified: {table.doubt}. `tieout run` checks it, and so does: tieout reconcile --repair",
+                f"{name} is unverified: {table.unverified_because}. `tieout run` checks it, and so does: tieout reconcile --repair",
             )
         elif table.last and table.last.verdict in ("diverged", "unverified"):
             now.add(

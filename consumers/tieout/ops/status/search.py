@@ -8,10 +8,8 @@ import msgspec
 import psycopg
 from msgspec import Struct, field
 
-from tieout.ops import processes
-from tieout.ops.dlq import letters as dlq
 from tieout.pg.db import Database
-from tieout.store import held, registry, state
+from tieout.store import dead_letters, inbox, processes, registry, state
 from tieout.store.registry import Replica
 
 MOST = 50
@@ -26,8 +24,8 @@ class Row(Struct):
 
 
 class Found(Struct):
-    held: list[dlq.Line]
-    trail: list[dlq.Step]
+    held: list[dead_letters.Line]
+    trail: list[dead_letters.TrailLine]
     event_id: UUID | None
     claimed_at: datetime | None  # the event's own time, if the inbox has it
     processes: list[processes.Line]
@@ -41,18 +39,8 @@ def search(db: Database, text: str) -> Found:
         event_id = UUID(text)
     except ValueError:
         event_id = None
-    either, wanted = "key = $1 or event_id = $2", (held.line_key(text), event_id)
-    found = Found(
-        db.structs(dlq.Line, f"select {dlq.LINE_COLUMNS} from @.held where {either} order by id limit {MOST}", *wanted),
-        db.structs(
-            dlq.Step,
-            f"select {dlq.STEP_COLUMNS} from @.held_trail where {either} order by id desc limit {MOST}",
-            *wanted,
-        ),
-        event_id,
-        db.value("select at from @.inbox where event_id = $1", event_id),
-        processes.lines(db, key=text, limit=MOST),
-    )
+    letters, trail = dead_letters.search(db, text, event_id, MOST)
+    found = Found(letters, trail, event_id, inbox.claimed_at(db, event_id), processes.lines(db, key=text, limit=MOST))
     replicas = registry.read(db).values()
     for replica in replicas:
         found.rows += _by_key(db, replica, text)
@@ -85,12 +73,5 @@ def _by_key(db: Database, replica: Replica, text: str) -> list[Row]:
 
 
 def _by_event(db: Database, replica: Replica, event_id: UUID | None, milliseconds: int) -> list[Row]:
-    """The ledger has no index on it, since every change would pay for one."""
-    ledger = replica.ledger
-    with db.transaction():
-        db.run(f"set local statement_timeout = {milliseconds}")
-        select = f"select {ledger.key_literals}, coalesce(image, 'null') = 'null' from {ledger.name} l"
-        return [
-            Row(replica.name, key, deleted, replica.spec.is_plain_table)
-            for key, deleted in db.rows(f"{select} where event_id = $1 limit 1", event_id)
-        ]
+    found = replica.ledger.written_by(db, event_id, milliseconds)
+    return [Row(replica.name, key, deleted, replica.spec.is_plain_table) for key, deleted in found]

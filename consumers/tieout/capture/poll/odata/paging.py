@@ -12,7 +12,8 @@ from msgspec import Struct
 from tieout.capture.poll.odata.http import Answer, Client, Refused
 from tieout.capture.poll.odata.model import Model, reader, spell
 from tieout.model.errors import Outage, TieoutError
-from tieout.model.source import Key, Row
+from tieout.model.messages import Key
+from tieout.model.source import Row
 
 Pager = Callable[[Sequence[str], str | None, Sequence[str] | None], Iterator[list[Row]]]
 

@@ -16,7 +16,8 @@ from tieout.capture.poll.odata.paging import JSON, EntitySet, page_of
 from tieout.capture.sql.cursor import LOWEST, Bound, Clock, CursorSource
 from tieout.config import OData
 from tieout.model.errors import ConfigError
-from tieout.model.source import Key, Row
+from tieout.model.messages import Key
+from tieout.model.source import Row
 from tieout.model.tables import Settings
 
 _TERMS = 15  # comparisons in one $filter: ASP.NET stops at 100 nodes

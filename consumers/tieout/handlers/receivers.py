@@ -12,9 +12,8 @@ from tieout.handlers.handler import Handler
 from tieout.handlers.runner import require_transaction
 from tieout.model.errors import Refuse
 from tieout.model.messages import Command, RawEvent, Reply, Route
-from tieout.pg.arrays import arrays
 from tieout.pg.db import Connection, Database
-from tieout.store import outbox
+from tieout.store import commands, outbox
 
 _LONGEST_REFUSAL = 2000
 
@@ -32,7 +31,7 @@ class Receiver(Handler):
     def _serve(self, pair: tuple[RawEvent, Command[Any]], tx: Connection) -> None:
         (raw, command), db = pair, tx.database
         step = raw.route.correlation  # a mediator that has had no answer asks again, under a new id
-        if step and (known := db.value("select payload from @.answered where correlation = $1", step)):
+        if step and (known := commands.answer_to(db, step)):
             return reply(db, raw, known)
         tx.flush()
         db.run("savepoint command")  # the runner's own savepoint releases it
@@ -43,7 +42,7 @@ class Receiver(Handler):
             return reply(db, raw, encode(str(refusal)[:_LONGEST_REFUSAL] or "No reason was given"), refused=True)
         require_transaction(tx.pgconn.transaction_status)
         if step:
-            db.run("insert into @.answered values ($1, $2)", step, payload)
+            commands.remember_answer(db, step, payload)
         return reply(db, raw, payload)
 
 
@@ -94,13 +93,6 @@ def tracker(config: Config) -> Callable[[list[RawEvent], Database], None]:
                 deadline = message.at + timedelta(seconds=max(0, min(route.timeout or 300, 1e9)))
                 rows.setdefault(message.event_id, [message.event_id, *facts, None, None])[5] = deadline
         if rows:
-            db.run(
-                """insert into @.commands as c
-                   select * from unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::timestamptz[],
-                                        $6::timestamptz[], $7::text[]) order by 1
-                   on conflict (id) do update set deadline = coalesce(c.deadline, excluded.deadline),
-                                                  outcome = coalesce(excluded.outcome, c.outcome)""",
-                *arrays(list(rows.values()), 7),
-            )
+            commands.track(db, list(rows.values()))
 
     return track

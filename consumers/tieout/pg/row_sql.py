@@ -1,0 +1,40 @@
+"""SQL expressions over a row `t` of a replica, which the writer, the comparison and the undo log must agree on."""
+
+from collections.abc import Sequence
+
+from tieout.model.tables import NUMBERS, Table
+from tieout.pg.db import literal, quote
+
+ROW_DIGEST = "md5(row(t.*)::text)"  # by which an undo knows that a row has not changed since
+
+
+def image_of(names: Sequence[str]) -> str:
+    """These columns of a row `t`, as a JSON object of text literals."""
+    texts = ", ".join(f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names)
+    return f"json_object(array[{', '.join(map(literal, names))}], array[{texts}])"
+
+
+def live(table: Table) -> str:
+    """The condition that a row `t` of the replica is this pipeline's, and is not marked as deleted."""
+    tests = ["true"]
+    if mark := table.settings.mark_deleted:
+        tests.append(f"t.{quote(mark)} is {'not true' if table.target.column(mark).category == 'B' else 'null'}")
+    if table.shares_replica:
+        tests.append(f"exists (select from {keys_wanted(table, ['t.' + quote(name) for name in table.target_key])})")
+    return " and ".join(tests)
+
+
+def keys_wanted(table: Table, key: Sequence[str]) -> str:
+    """The end of a query that finds one row if a `where` on the key alone takes this key of the replica."""
+    pairs = zip(key, table.key_columns, strict=True)
+    columns = ", ".join(f"{value}::{origin.base} as {quote(origin.name)}" for value, origin in pairs)
+    return f"lateral (select {columns}) as {quote(table.source.name)} where ({table.settings.where}\n)"
+
+
+def key_casts(table: Table) -> list[str]:
+    """From the source's key literals to the replica's key. Numbers go by way of numeric, since 5.00 is the key 5."""
+    pairs = zip(table.key_columns, map(table.target.column, table.target_key), strict=True)
+    return [
+        f"numeric::{copy.base}" if {origin.base, copy.base} <= NUMBERS and origin.sized != copy.sized else copy.base
+        for origin, copy in pairs
+    ]
