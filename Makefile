@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := ccfb55a
 
-.PHONY: demo test test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
+.PHONY: demo test test-fast test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
@@ -13,6 +13,9 @@ test: lint
 	scripts/need 'command -v openssl' openssl
 	scripts/need 'command -v chromium' chromium
 	$(BIN)/pytest -n 3
+
+test-fast: .venv/ready
+	$(BIN)/pytest --fast -n 2 $(ARGS)
 
 test-harm: .venv/ready
 	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server

@@ -8,7 +8,7 @@ from benchmarks.measure import timed
 from benchmarks.workload import COLUMNS
 from tests.support.mariadb import Maria, running
 from tieout.capture.sql.alchemy import SqlSource
-from tieout.model.tables import Settings
+from tieout.config.kinds import PollSettings
 
 
 def reading(bench):
@@ -21,7 +21,9 @@ def reading(bench):
                    seq % 5000, seq * 1.37 % 100000, seq * 0.21 % 1000, 'EUR', concat('Memo for document ', seq),
                    '2020-01-01' + interval seq second
             from seq_1_to_{rows}""")
-        with contextlib.closing(SqlSource("docs", Settings(capture="poll", cursor="updated_at"), maria.url)) as source:
+        with contextlib.closing(
+            SqlSource("docs", PollSettings(capture="poll", cursor="updated_at"), maria.url)
+        ) as source:
             source.types = {name: type.partition("(")[0] for name, type in source.describe()[0].items()}
 
             def poll(cursor, expected):

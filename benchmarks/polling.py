@@ -5,8 +5,9 @@ import threading
 
 from benchmarks import measure, workload
 from tests.support.pipeline import KAFKA
-from tieout.capture import opening
+from tieout import plan
 from tieout.capture.trigger.relay import Relay
+from tieout.config.kinds import PollSettings
 from tieout.pg.db import source_of, target_of
 from tieout.store import registry
 
@@ -44,13 +45,17 @@ def run(bench):
                 f"truncate {polled.state}.sent; update {polled.state}.polls set cursor = null, due_at = now()"
             )
             with source_of(config) as source, target_of(config) as target:
-                seconds = measure.timed(poller.Poller(config, 1, threading.Event()).run, source, target)
+                seconds = measure.timed(
+                    poller.Poller(plan.decide(config), f"{config.name}.polled", 1, threading.Event()).run,
+                    source,
+                    target,
+                )
             assert published(polled, "polled") - before == rows
             return {"a poller, rows/s": rows / seconds}
 
         found = bench.interleave([relay, poller])
         with source_of(polled.config) as source, target_of(polled.config) as target:
-            reader = opening.of(polled.config, registry.require(target, "docs").spec, source)
+            reader = polled.direction.capture_of(PollSettings()).open(registry.require(target, "docs").spec, source)
             cursor = polled.target.one(f"select cursor::json from {polled.state}.polls")
             idle = statistics.median(measure.timed(list, reader.poll(cursor)) for _ in range(200))
         for p in (relayed, polled):

@@ -33,9 +33,18 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def session_stack():
-    with running() as stack:
+def session_stack(pytestconfig):
+    with running(kafka=not pytestconfig.getoption("fast")) as stack:
         yield stack
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Only the quick tests that need PostgreSQL at most.")
+
+
+def is_fast(item):
+    needs_more = "stack" in item.fixturenames and not item.get_closest_marker("postgres")
+    return not (needs_more or "mariadb_server" in item.fixturenames or item.get_closest_marker("slow"))
 
 
 def pytest_configure(config):
@@ -54,6 +63,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_fast(item)])
+        items[:] = filter(is_fast, items)
     if os.environ.get("TIEOUT_TEST_POSTGRES"):
         for item in items:
             if item.nodeid.startswith(ON_EVERY_POSTGRES):
@@ -68,11 +80,13 @@ def stack(session_stack, request):
 
 
 @pytest.fixture
-def pipelines(stack, tmp_path):
+def pipelines(stack, tmp_path, request):
     """Makes pipelines, and removes them afterwards, last first."""
+    kafka = not request.node.get_closest_marker("postgres")
     with contextlib.ExitStack() as made:
-        yield lambda **options: made.enter_context(support.pipeline(stack, tmp_path, **options))
-        stack.up()  # a test that failed may have left a service down
+        yield lambda **options: made.enter_context(support.pipeline(stack, tmp_path, kafka=kafka, **options))
+        if request.node.get_closest_marker("disruptive"):
+            stack.up()  # if it failed, it may have left a service down
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from confluent_kafka import TopicPartition
 
 from tests.support import dumps
 from tests.support.pipeline import STREAM, eventually
+from tieout.pg import slots
 from tieout.pg.db import source_of, target_of
 from tieout.runtime import prune
-from tieout.store import ddl
 
 HANDLER = (
     'app.on("a")(lambda event, tx: tx.execute("insert into done (key, n) values (%s, %s)", [event.key, event.payload]))'
@@ -43,7 +43,7 @@ def reach_kafka(p):
 def drop_slot(p):
     p.connect.stop()
     with source_of(p.config) as source:
-        ddl.drop_slot(source, f"tieout_{p.name}")
+        slots.drop_slot(source, f"tieout_{p.name}")
 
 
 def assert_whole(p, count):

@@ -7,8 +7,11 @@ import pytest
 
 from tieout.capture.sql import rows as postgres
 from tieout.model.errors import ConfigError, Halt
-from tieout.ops.dlq import replays
+from tieout.ops.dlq.actions import Replay
 from tieout.store import dead_letters
+from tieout.store.dead_letters import Selection
+
+pytestmark = pytest.mark.postgres
 
 
 def scramble(direct, records, rng):
@@ -220,8 +223,8 @@ def test_a_bad_change_is_parked_alone_and_its_replay_never_undoes_a_newer_one(p,
     p.source("update t set n = 5 where id = 7")
     direct.apply()
     p.target("alter table t drop constraint positive")
-    assert replays.preview(direct.config, direct.target, dead_letters.Selection()).superseded == [1]
-    assert replays.replay(direct.config, direct.app, dead_letters.Selection(), "me").still_held == 0
+    assert p.operations.plan(Replay(selection=Selection())).report.superseded == [1]
+    assert direct.replay().still_held == 0
     p.assert_agrees("t")
 
 

@@ -15,8 +15,9 @@ import pytest
 import tieout
 from tieout.model.errors import Halt
 from tieout.model.messages import StoredRecord
-from tieout.ops.dlq import replays
 from tieout.store import dead_letters, state
+
+pytestmark = pytest.mark.postgres
 
 
 @pytest.fixture
@@ -62,9 +63,9 @@ def test_a_parked_keys_later_events_wait_and_then_follow_in_order(p, direct, app
 
     direct.config = p.configure(top='owner = "x"', handlers="").config
     broken = {200}
-    assert replays.replay(direct.config, app, dead_letters.Selection(), "me").still_held == 2
+    assert direct.replay(app).still_held == 2
     assert p.target(f"select id, state from {p.state}.held order by id") == [(3, "dead"), (4, "waiting")]
-    replays.discard(direct.config, app, dead_letters.Selection((3,)), "me", "a test payment")
+    direct.discard(3, "a test payment")
     direct.apply(records)
     assert (done(p)[-3:], len(done(p)), p.held()) == ([100, 150, 250], 299, [])
 
@@ -241,7 +242,7 @@ def test_change_handlers_see_every_change_once_and_in_order(p, direct, app):
     p.source("delete from t where id = 1")
     direct.apply(direct.take() + first[:2])
     assert (done(p), p.held()) == ([1, 2], [("dead", "1"), ("waiting", "1")])
-    replays.replay(p.configure("[tables.t]", handlers="").config, app, dead_letters.Selection(), "me")
+    direct.replay()
     assert done(p) == [1, 2, 100, None]
     p.assert_agrees("t")
 

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 from tests.decode.built import CONNECT, DATA, TIME, VARIABLE, decoder, dumps, envelope, typed, unscaled, without_schemas
 from tests.support.registry import as_avro, running
-from tieout.capture.debezium import literals, temporal
+from tieout.capture.debezium import temporal
 from tieout.capture.debezium.encodings import WORDS
 from tieout.handlers.avro_payloads import AvroPayloads
 from tieout.kafka.schema_registry import Registry
 from tieout.model.errors import BadMessage, Drift
 from tieout.model.messages import StoredRecord
+from tieout.pg import literals
 from tieout.pg.db import Database
 
 SAMPLE = envelope(

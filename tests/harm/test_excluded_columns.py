@@ -74,7 +74,7 @@ def test_setup_takes_it_out_of_what_was_stored_before_and_an_edit_cannot_put_it_
 
     def edit():
         again = edits.replace_with(row("a", "still too long").value())
-        edits.edit(p.config, topic.applier.db, dead_letters.Selection(key="a"), again, "us", dry_run=False)
+        edits.edit(p.direction, topic.applier.db, dead_letters.Selection(key="a"), again, "us")
 
     edit()
     p.target(f"truncate {p.state}.ledger_1")

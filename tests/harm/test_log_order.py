@@ -9,8 +9,8 @@ from tests.support import debezium
 from tests.support.pipeline import KAFKA, eventually
 from tests.support.topics import Topic
 from tieout.model.messages import log_version
-from tieout.ops.dlq import replays
-from tieout.store import dead_letters
+from tieout.ops.dlq.actions import Replay
+from tieout.store.dead_letters import Selection
 
 MARK = "__debezium_unavailable_value"
 LARGE = "(select string_agg(md5((g + id)::text), '') from generate_series(1, 300) g)"
@@ -205,7 +205,7 @@ def test_versions_from_before_epochs_and_a_held_change_keep_their_order(p, topic
     topic.write("u", "b", "much too long", binlog(2, 1, 10, 31))
     topic.deliver()
     assert (topic.rows(), p.held()) == ([("b", "kept")], [("dead", "b")])
-    assert replays.preview(p.config, topic.applier.db, dead_letters.Selection()).superseded == []
+    assert p.operations.plan(Replay(selection=Selection())).report.superseded == []
     p.target(f"alter table docs drop constraint short; update {p.state}.held set state = 'waiting'")
     topic.release()
     assert topic.rows() == [("b", "much too long")]

@@ -3,8 +3,6 @@
 import pytest
 
 import tieout
-from tieout.ops.dlq import replays
-from tieout.store import dead_letters
 
 
 def note(message, tx):
@@ -20,7 +18,7 @@ def seen(p):
 
 
 def replay(direct, app):
-    return replays.replay(direct.config, app, dead_letters.Selection(), "me").still_held
+    return direct.replay(app).still_held
 
 
 @pytest.fixture

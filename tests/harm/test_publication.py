@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from tests.support.pipeline import eventually
-from tieout.capture import watch
+from tieout.config.kinds import LogSettings
 from tieout.model.errors import ConfigError
 
 WAL = '[tables.t]\ncapture = "wal"\n'
@@ -55,11 +55,11 @@ def test_a_full_identity_with_a_generated_column_is_refused(p, schema):
 def test_a_table_whose_updates_begin_to_fail_is_let_go_and_halted(p, direct, schema, change, says):
     p.source(schema)
     direct.setup(WAL, load=False)
-    watch.stand_aside(direct.config, direct.source, direct.target)
+    direct.direction.capture_of(LogSettings()).stand_aside(direct.source, direct.target)
     assert (updates(p), direct.halts()) == (True, {})
     p.source(change)
     assert not updates(p)
-    watch.stand_aside(direct.config, direct.source, direct.target)
+    direct.direction.capture_of(LogSettings()).stand_aside(direct.source, direct.target)
     assert updates(p)
     assert says in direct.halts()["table t"]
 

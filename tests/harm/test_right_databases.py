@@ -22,7 +22,7 @@ def alone(p, sections=QUICK):
 
 def repair(p, **request):
     asked = Request(repair=True, **request)
-    return reconciliation.reconcile(p.config, [], lambda *_: asked, threading.Event(), lambda _: None).tables[0]
+    return reconciliation.reconcile(p.direction, [], lambda *_: asked, threading.Event(), lambda _: None).tables[0]
 
 
 def test_a_pipeline_that_only_reconciles_refuses_a_stale_copy_and_swapped_dsns(p, pipelines):

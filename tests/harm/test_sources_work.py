@@ -59,7 +59,7 @@ def test_a_load_that_waits_for_the_replica_holds_no_lock_in_the_source(p, direct
         finally:
             locker.rollback()
             loader.join()
-    assert load.pending(direct.target) == []
+    assert load.pending(direct.direction, direct.target) == []
     assert p.target.one("select count(*) from t") == 60000
 
 

@@ -99,10 +99,10 @@ def test_rederive_rebuilds_from_the_ledger_without_the_source(p, direct, monkeyp
 
     monkeypatch.setattr(rederive, "_BYTES", 100)
     p.target("delete from t; insert into t values (50, 0)")
-    assert rederive.rederive(p.config, "t").done == 50
+    assert rederive.rederive(p.direction, "t").done == 50
     assert p.target("select * from t order by id") == expected
     with pytest.raises(ConfigError, match="Did you mean 't'"):
-        rederive.rederive(p.config, "T")
+        rederive.rederive(p.direction, "T")
 
 
 def test_a_corrected_handler_runs_again_over_a_range_of_dates(p, direct):

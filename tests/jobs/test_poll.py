@@ -8,6 +8,7 @@ import pytest
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from tests.support.pipeline import KAFKA, eventually
+from tieout import plan
 from tieout.capture.poll import poller
 from tieout.capture.sql import postgres
 from tieout.kafka.publish import Publisher
@@ -37,7 +38,9 @@ def poll_once(p, stop=None):
     with source_of(config) as source, target_of(config) as target, contextlib.suppress(poller.Outage):
         target.run("update @.tables set loaded = true; update @.polls set due_at = now()")
         for share in {replica.id % poller.WORKERS for replica in registry.read(target).values()}:
-            poller.Poller(config, share, stop or threading.Event()).run(source, target)
+            poller.Poller(plan.decide(config), f"{config.name}.polled", share, stop or threading.Event()).run(
+                source, target
+            )
     with target_of(config) as target:
         return published(p) - before, " ".join(one.error for one in polls.read(target).values() if one.error)
 
@@ -92,7 +95,7 @@ def test_a_zoneless_cursor_needs_its_zone_and_a_clock_two_minutes_behind_loses_n
     poll_once(p)
     p.source("insert into memo values (1, now() at time zone 'America/Lima' - interval '2 min')")
     assert poll_once(p) == (1, "")
-    assert "Ask for an index" in " ".join(finding.text for finding in doctor.examine(p.config))
+    assert "Ask for an index" in " ".join(finding.text for finding in doctor.examine(p.direction))
 
 
 def test_the_cursor_stays_until_kafka_has_taken_the_rows(p):

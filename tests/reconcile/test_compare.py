@@ -11,6 +11,8 @@ from tieout.reconcile import compare, sides
 from tieout.reconcile.table import Request
 from tieout.reconcile.undo import undo
 
+pytestmark = pytest.mark.postgres
+
 DOCS = """create table docs (id bigint primary key, day date, account int, amount numeric(12, 2), status text,
           memo text, at timestamptz);
           insert into docs select g, date '2031-01-01' + g % 20, g % 3, g, 'posted', null,
@@ -27,7 +29,7 @@ def alone(p, schema, sections, settings=QUICK):
 
 def run(p, **request):
     return reconciliation.reconcile(
-        p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None
+        p.direction, [], lambda *_: Request(**request), threading.Event(), lambda _: None
     ).tables[0]
 
 
@@ -84,13 +86,13 @@ def test_damage_that_counts_and_sums_miss_is_found_mended_and_undone(pipelines, 
     repaired = run(p, repair=True)
     assert (repaired.verdict, repaired.repaired) == ("repaired", 12)
     p.assert_agrees("docs")
-    (undone,) = undo(p.config, repaired.run)
+    (undone,) = undo(p.direction, repaired.run)
     assert (undone.restored, p.target.texts("docs")) == (12, damaged)
     assert "diverged" in p.problems()
 
     again = run(p, repair=True)
     p.target("update docs set memo = 'edited since' where id = 1")
-    assert [(one.restored, one.left) for one in undo(p.config, again.run)] == [(11, 1)]
+    assert [(one.restored, one.left) for one in undo(p.direction, again.run)] == [(11, 1)]
     assert p.source("select nspname from pg_namespace where nspname like 'tieout%%'") == []
 
 
@@ -166,7 +168,7 @@ def test_a_row_that_something_else_brings_in_time_is_no_difference(p):
                 p.source("update docs set account = account + 1 where id = 2")
 
     (verdict,) = reconciliation.reconcile(
-        p.config, [], lambda *_: Request(repair=True), Replicator(), lambda _: None
+        p.direction, [], lambda *_: Request(repair=True), Replicator(), lambda _: None
     ).tables
     assert (verdict.verdict, verdict.diverged, verdict.unconfirmed, verdict.repaired) == ("unverified", 0, 1, 0)
 

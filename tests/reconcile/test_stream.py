@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 
 from tests.support.pipeline import eventually
 from tieout.config import Reconcile
-from tieout.ops.dlq import replays
+from tieout.ops.dlq.actions import Replay
 from tieout.ops.recovery import reconciliation
 from tieout.reconcile import repair, schedule
 from tieout.reconcile.table import Request
-from tieout.store import dead_letters
+from tieout.store.dead_letters import Selection
 
 
 def run(p, **request):
     return reconciliation.reconcile(
-        p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None
+        p.direction, [], lambda *_: Request(**request), threading.Event(), lambda _: None
     ).tables[0]
 
 
@@ -83,8 +83,8 @@ def test_a_repair_outranks_a_replay_and_yields_to_a_transaction_in_flight(p, dir
         in_flight.execute("update t set n = 6 where id = 2")
         assert run(p, repair=True).repaired == 3
     p.target("alter table t drop constraint positive")
-    assert replays.preview(direct.config, direct.target, dead_letters.Selection()).superseded == [1]
-    replays.replay(direct.config, direct.app, dead_letters.Selection(), "me")
+    assert p.operations.plan(Replay(selection=Selection())).report.superseded == [1]
+    direct.replay()
     direct.apply(history + direct.take())
     assert p.target("select * from t order by id") == [(1, 5), (2, 6)]
 

@@ -78,13 +78,13 @@ def test_an_outage_passes_and_a_halt_keeps_the_process_up_and_red(p):
 
 
 def test_only_a_loop_that_has_started_and_stands_still_is_unhealthy(p):
-    config, stop, port = p.configure().config, threading.Event(), free_port()
-    consumer = Consumer(config, App(), Tracer(), stop)
+    direction, stop, port = p.configure().direction, threading.Event(), free_port()
+    consumer = Consumer(direction, App(), Tracer(), stop)
 
     def status(path):
         return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code
 
-    with server.serving(("127.0.0.1", port), config, consumer, Jobs(config, App(), Tracer(), stop)):
+    with server.serving(("127.0.0.1", port), direction.config, consumer, Jobs(direction, App(), Tracer(), stop)):
         consumer.alive_at -= 600
         assert (status("/healthz"), status("/readyz")) == (200, 503)
         consumer.announced = object()

@@ -15,8 +15,8 @@ from tests.support.pipeline import eventually
 from tieout.capture.sql import alchemy
 from tieout.capture.sql.alchemy import SqlSource, table_names
 from tieout.capture.sql.dialect import past
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError, Outage, TieoutError
-from tieout.model.tables import Settings
 from tieout.pg.db import Database
 
 
@@ -27,7 +27,7 @@ def opened():
 
         def open(name, url, wanted=None, **settings):
             capture = "trigger" if "topic" in settings else "poll"
-            source = stack.enter_context(contextlib.closing(SqlSource(name, Settings(capture, **settings), url)))
+            source = stack.enter_context(contextlib.closing(SqlSource(name, PollSettings(capture, **settings), url)))
             columns, source.key = source.describe()
             source.types = {name: type.partition("(")[0] for name, type in columns.items()} | (wanted or {})
             return source
@@ -222,7 +222,7 @@ def test_what_goes_wrong_is_named_and_only_an_outage_is_waited_out(maria, opened
 
 
 def test_a_missing_sqlalchemy_has_a_remedy():
-    code = "import sys; sys.modules['sqlalchemy'] = None; import tieout.sources.alchemy"
+    code = "import sys; sys.modules['sqlalchemy'] = None; import tieout.capture.sql.alchemy"
     assert (
         "pip install 'tieout[sql]'"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

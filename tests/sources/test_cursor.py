@@ -10,8 +10,8 @@ import pytest
 
 from tieout.capture.row_text import literal
 from tieout.capture.sql.cursor import Clock, CursorSource
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError
-from tieout.model.tables import Settings
 
 ZONED, ZONELESS = "timestamp with time zone", "timestamp without time zone"
 AUTUMN, SPRING = datetime(2026, 10, 25, 0, 40, tzinfo=UTC), datetime(2026, 3, 29, 0, 40, tzinfo=UTC)
@@ -24,7 +24,7 @@ class Simulated(CursorSource):
 
     def __init__(self, type=ZONED, shows="starts", now=AUTUMN, **settings):
         super().__init__(
-            "t", Settings("poll", **{"cursor": "at", "overlap": "1m", "timezone": "Europe/Riga"} | settings)
+            "t", PollSettings("poll", **{"cursor": "at", "overlap": "1m", "timezone": "Europe/Riga"} | settings)
         )
         self.type, self.shows, self.now = type, shows, now
         self.rows, self.log, self.open, self.copy = {}, [], {}, {}

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.support.drops import Drops
 from tieout.capture.poll.files import export, history
 from tieout.capture.poll.files.folder import Folder
+from tieout.config.kinds import Files
 from tieout.model.errors import Retry, TieoutError
-from tieout.model.tables import Files
 
 TYPES = {"id": "bigint", "v": "text"}
 

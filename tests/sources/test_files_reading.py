@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tests.support.drops import Drops
 from tieout.capture.poll.files import grid
 from tieout.capture.poll.files.columns import BadCell, column
+from tieout.config.kinds import Files, PollSettings
 from tieout.model.errors import ConfigError, TieoutError
-from tieout.model.tables import Files, Settings
 
 TYPES = {"doc_no": "bigint", "name": "text", "day": "date", "amount": "numeric"}
 ROWS = [
@@ -126,7 +126,7 @@ def test_a_text_key_that_reads_like_totals_is_never_dropped_from_among_the_rows(
 
 
 def test_times_are_placed_by_the_declared_zone():
-    zoned = column("timestamptz", Settings(timezone="Europe/Riga"))
+    zoned = column("timestamptz", PollSettings(timezone="Europe/Riga"))
     for cells in (
         ["2024-07-01T12:00:00"],
         ["01.07.2024 12:00:00"],
@@ -136,7 +136,7 @@ def test_times_are_placed_by_the_declared_zone():
         assert zoned(cells) == ["2024-07-01 09:00:00+00:00"]
     assert zoned(["2024-10-27 03:30", "2024-03-31 03:30"]) == ["2024-10-27 00:30:00+00:00", "2024-03-31 01:30:00+00:00"]
     with pytest.raises(BadCell, match="timezone"):
-        column("timestamptz", Settings())(["2024-07-01 12:00"])
+        column("timestamptz", PollSettings())(["2024-07-01 12:00"])
 
 
 def test_types_are_inferred_with_care(tmp_path):
@@ -225,7 +225,7 @@ def test_a_file_is_read_exactly_or_called_ambiguous(tmp_path, data, separator, m
 def test_a_number_means_the_same_in_a_chunk_of_any_kind(text, decimal):
     def read(*cells):
         try:
-            return column("numeric", Settings(capture="file", file=Files(decimal=decimal)))(cells)[0]
+            return column("numeric", PollSettings(capture="file", file=Files(decimal=decimal)))(cells)[0]
         except BadCell:
             return "refused"
 

@@ -18,8 +18,8 @@ from tieout.capture.poll.odata import http as odata_http
 from tieout.capture.poll.odata.model import parse, reader
 from tieout.capture.poll.odata.source import ODataSource
 from tieout.config import file
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError, Outage, TieoutError, redact
-from tieout.model.tables import Settings
 
 AWKWARD = ["", "O'Neil", "a&b=c+d#e%20?", "x' or id ne '", "Счёт (1)", "z"]
 
@@ -31,7 +31,9 @@ def opened(odata):
 
         def open(name="Docs", service=None, **settings):
             given = config.OData(**{"url": odata.url, "rate": 1e6, "page_size": 20} | (service or {}))
-            source = stack.enter_context(contextlib.closing(ODataSource(name, Settings("odata", **settings), given)))
+            source = stack.enter_context(
+                contextlib.closing(ODataSource(name, PollSettings("odata", **settings), given))
+            )
             source.types, source.key = source.describe()
             return source
 

@@ -13,7 +13,7 @@ POLLED = 'cursor = "updated_at"\ninterval = "100ms"\nexclude = ["secret"]\n'
 
 
 def verdicts(p, **request):
-    report = reconciliation.reconcile(p.config, [], lambda *_: Request(**request), threading.Event(), lambda _: None)
+    report = reconciliation.reconcile(p.direction, [], lambda *_: Request(**request), threading.Event(), lambda _: None)
     return {one.table: (one.verdict, one.missing, one.changed, one.extra) for one in report.tables}
 
 

@@ -5,14 +5,20 @@ Without Kafka in between, a test can choose their order and batches.
 
 import threading
 
+import msgspec
+
 import tieout
-from tieout.apply.applier import Applier
+from tieout import plan
 from tieout.apply.batch import Batch
 from tieout.apply.release import Releaser
-from tieout.capture import load, watch
+from tieout.capture import load
+from tieout.capture.watch import TableWatch
+from tieout.handlers.runner import applier_for
 from tieout.kafka.records import decode
+from tieout.ops.dlq import replays
 from tieout.pg.db import source_of, target_of
-from tieout.store import changelog, outbox
+from tieout.store import changelog, dead_letters, outbox
+from tieout.store.dead_letters import Selection
 from tieout.telemetry.traces import Tracer
 
 
@@ -26,15 +32,16 @@ class Direct:
     def setup(self, sections="", *, top='owner = "tests"', load=True, **options):
         self.close()
         self.p.configure(sections, top=top).setup(skip=["connector"], **options)
-        self.config = self.p.config
+        self.direction = self.p.direction
+        self.config = self.direction.config
         self.source, self.target = source_of(self.config), target_of(self.config)
-        self.applier = Applier(self.config, self.app)
+        self.applier = applier_for(self.direction, self.app)
         if load:
             self.load()
         return self
 
     def load(self, stop=None):
-        for replica in load.pending(self.target):
+        for replica in load.pending(self.direction, self.target):
             load.load(self.applier, self.source, replica, stop or threading.Event(), lambda: None)
 
     def take(self):
@@ -47,7 +54,9 @@ class Direct:
         return changes + outbox.records(self.source, self.config, [event_id for event_id, _ in events])
 
     def apply(self, records=None):
-        batch = Batch(decode(self.take() if records is None else records)).prepare(self.applier.replicas)
+        batch = Batch(decode(self.take() if records is None else records)).prepare(
+            self.direction, self.applier.replicas
+        )
         return [
             self.applier.apply(part) for part in batch.parts(lambda pointer: changelog.oversize(self.source, pointer))
         ][-1]
@@ -55,8 +64,19 @@ class Direct:
     def release(self):
         Releaser(self.applier, Tracer()).sweep()
 
+    def replay(self, app=None):
+        return self._release(app, Selection(), lambda db, ids: dead_letters.requeue(db, ids, "me"))
+
+    def discard(self, held_id, reason):
+        return self._release(None, Selection((held_id,)), lambda db, ids: dead_letters.discard(db, ids, "me", reason))
+
+    def _release(self, app, selection, act):
+        """As the commands do it, but with an app that is in no file."""
+        direction = plan.decide(msgspec.structs.replace(self.config, handlers="handlers:app"))
+        return replays.release_letters(direction, app or self.app, selection, act)
+
     def watch(self):
-        watch.check_tables(self.source, self.target)
+        TableWatch(self.direction).check(self.source, self.target)
 
     def halts(self):
         return dict(self.target.rows("select stream, cause from @.halts"))

@@ -4,14 +4,14 @@ import json
 import os
 
 from tieout.capture.poll.files import FileSource
-from tieout.model.tables import Files, Settings
+from tieout.config.kinds import Files, PollSettings
 
 
 class Drops:
     def __init__(self, folder, *, types=None, key=("id",), settings=None, **options):
         self.folder, self.clock = folder, 1_700_000_000
         files = Files(**{"snapshots": "full*", "increments": "delta*"} | options)
-        self.source = FileSource("docs", Settings(capture="file", key=key, file=files, **settings or {}), folder)
+        self.source = FileSource("docs", PollSettings(capture="file", key=key, file=files, **settings or {}), folder)
         self.source.types = types or {}
         self.rows = {}
 

@@ -12,16 +12,18 @@ from unittest import mock
 
 import psycopg
 
+from tieout import plan
 from tieout.capture import load
 from tieout.config import file as configuration
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
-from tieout.ops.setup.install import set_up
+from tieout.ops.operations import Operations
+from tieout.ops.setup.install import Setup, set_up
 from tieout.ops.status import inspector
-from tieout.pg.db import Database, quote, source_of, target_of
+from tieout.pg import slots
+from tieout.pg.db import Database, quote
 from tieout.pipeline import fence
-from tieout.store import beats, ddl
-from tieout.twoway import pair
+from tieout.store import beats
 
 for variable in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[variable]  # a shell that has run `tieout stack env` would have every consumer traced
@@ -87,9 +89,9 @@ class Sql:
 
 
 class Pipeline:
-    def __init__(self, stack, folder, *, source=None, target=None, source_options="", target_options=""):
-        """`source` and `target` are another pipeline's databases, to share."""
-        self.stack = stack
+    def __init__(self, stack, folder, *, source=None, target=None, source_options="", target_options="", kafka=True):
+        """`source` and `target` are another pipeline's databases, to share. `kafka` includes Connect."""
+        self.stack, self.has_kafka = stack, kafka
         self.name = f"t{secrets.token_hex(4)}"
         self.folder = folder / self.name
         self.folder.mkdir()
@@ -99,13 +101,15 @@ class Pipeline:
         self.env = stack.env() | {"TIEOUT_SOURCE_DSN": self.source.dsn, "TIEOUT_TARGET_DSN": self.target.dsn}
         self.state, self.capture = f"tieout_state_{self.name}", f"tieout_capture_{self.name}"
         self.processes = []
-        self.relay = False
+        self.relay = not kafka  # which needs no slot
+        if not kafka:
+            self.env["TIEOUT_KAFKA"] = "127.0.0.1:1"  # so that a test which needs it after all fails in every run
         self.connectors = [f"tieout-{self.name}", f"tieout-{self.name}.wal", f"tieout-{self.name}-back"]
         self.topics = [f"{self.name}.changes", f"{self.name}.events"]
 
     def configure(self, sections="", *, top="", handlers=None, stream=STREAM, source=True, target=True, relay=False):
         """Write tieout.toml: `top` goes above the first section, and `sections` below the services'."""
-        relay = relay or self.relay
+        relay = (relay or self.relay) and bool(stream)
         if handlers is not None:
             (self.folder / "handlers.py").write_text("import tieout\napp = tieout.App()\n" + textwrap.dedent(handlers))
         parts = [
@@ -129,9 +133,22 @@ class Pipeline:
         with self.exported():
             return configuration.load(self.folder / "tieout.toml")
 
+    @property
+    def direction(self):
+        return plan.decide(self.config)
+
+    @property
+    def operations(self):
+        return Operations(self.direction, "a test")
+
     def setup(self, skip=(), adopt=()):
         """What `tieout setup` does, without the cost of a process."""
-        set_up(self.config, lambda _: None, skip, adopt, dry_run=False)
+        if self.has_kafka:
+            set_up(self.direction, lambda _: None, skip, adopt)
+        else:
+            databases = Setup(self.direction, skip, adopt)
+            databases.given.cluster = None
+            databases.run(lambda _: None)
         return self
 
     def advance_slot(self):
@@ -176,10 +193,9 @@ class Pipeline:
 
     def sync(self):
         """Wait until a running consumer has loaded and applied all that the source has committed."""
-        config = self.config
-        for direction in pair.both(config):
-            with source_of(direction) as source, target_of(direction) as target:
-                eventually(lambda: not load.pending(target))
+        for direction in self.direction.both:
+            with direction.connected() as (source, target):
+                eventually(lambda: not load.pending(direction, target))  # noqa: B023
                 fence.wait(direction, target, beats.fence(source), expect_consumer=True)
 
     def emit(self, *events):
@@ -195,7 +211,7 @@ class Pipeline:
         ]
 
     def status(self):
-        return inspector.gather(self.config)
+        return inspector.gather(self.direction)
 
     def problems(self):
         return " ".join(problem.text for problem in self.status().problems)
@@ -225,6 +241,10 @@ class Pipeline:
         for process in self.processes:
             process.kill()
             process.wait()
+        if not self.has_kafka:
+            for db in self._own:
+                db.drop()
+            return
         for name in self.connectors:
             Connect(self.env["TIEOUT_CONNECT_URL"], name).delete()
         for own in self._own:
@@ -232,7 +252,7 @@ class Pipeline:
                 for slot in db.column(
                     "select slot_name::text from pg_replication_slots where database = current_database()"
                 ):
-                    ddl.drop_slot(db, slot)
+                    slots.drop_slot(db, slot)
         for db in self._own:
             db.drop()
         cluster = self.cluster

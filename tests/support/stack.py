@@ -7,6 +7,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import psycopg
+
 from tieout.stack import jars
 from tieout.stack.local import Stack, free_port
 from tieout.stack.postgres import Postgres
@@ -25,6 +27,21 @@ class _OnOtherPostgres(Stack):
     def _wire(self):
         super()._wire()
         self.source, self.target = _other_servers()
+
+
+class _PostgresAlone(Stack):
+    """For `make test-fast`. No test there crashes a server, so they need not wait for the disk."""
+
+    @property
+    def services(self):
+        return [self.source, self.target]
+
+    def up(self):
+        super().up()
+        for server in self.services:
+            with psycopg.connect(server.dsn(), autocommit=True) as conn:
+                conn.execute("alter system set fsync = off")
+                conn.execute("select pg_reload_conf()")
 
 
 @contextlib.contextmanager
@@ -46,14 +63,15 @@ def other_postgres(major):
 
 
 @contextlib.contextmanager
-def running():
+def running(*, kafka=True):
     """A new stack, or the one in $TIEOUT_TEST_STACK, which is left running for the next run."""
     kept = os.environ.get("TIEOUT_TEST_STACK")
-    kind = _OnOtherPostgres if os.environ.get(_SERVERS) else Stack
+    kind = _OnOtherPostgres if os.environ.get(_SERVERS) else Stack if kafka else _PostgresAlone
     stack = kind(Path(kept or tempfile.mkdtemp(prefix="tieout-test-")))
     try:
         with turn(stack, alone=False):
-            jars.debezium("mariadb")
+            if kafka:
+                jars.debezium("mariadb")
             stack.up()
         yield stack
     finally:

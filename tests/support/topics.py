@@ -5,9 +5,9 @@ import hashlib
 import tieout
 from tests.decode import built
 from tests.support.pipeline import KAFKA
-from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.release import Releaser
+from tieout.handlers.runner import applier_for
 from tieout.model.messages import StoredRecord
 from tieout.ops.recovery.heal import heal
 from tieout.telemetry.traces import Tracer
@@ -35,7 +35,7 @@ class Topic:
     def setup(self, settings="", **options):
         self.__exit__()
         self.p.configure(f'[tables.docs]\ntopic = "{self.name}"\n{settings}', stream=KAFKA, source=False, **options)
-        self.applier = Applier(self.p.setup().config)
+        self.applier = applier_for(self.p.setup().direction, tieout.App())
 
     def write(self, op, key, note, source, header=None):
         self._sent += 1
@@ -58,13 +58,15 @@ class Topic:
                 count = rng.choice([1, 1, 3, 20]) if rng else len(unread)
                 records += unread[:count]
                 del unread[:count]
-            self.applier.apply(Batch(self.applier.decode(records)).prepare(self.applier.replicas))
+            self.applier.apply(
+                Batch(self.applier.decode(records)).prepare(self.applier.direction, self.applier.replicas)
+            )
 
     def release(self):
         Releaser(self.applier, Tracer()).sweep()
 
     def heal(self):
-        heal(self.p.config, tieout.App(), lambda _: None)
+        heal(self.p.direction, lambda _: None)
         self.release()
 
     def rows(self):

@@ -46,7 +46,7 @@ def test_ownership_holds_over_http_with_no_echo_and_conflicts_and_divergence_are
         )
 
     def logged():
-        return {(c.side, c.key[0], c.field, c.value, c.owner_value): c.id for c in resolution.lines(p.config)}
+        return {(c.side, c.key[0], c.field, c.value, c.owner_value): c.id for c in resolution.lines(p.direction)}
 
     def patches():
         return sum(method == "PATCH" for method, *_ in odata.requests)
@@ -68,8 +68,8 @@ def test_ownership_holds_over_http_with_no_echo_and_conflicts_and_divergence_are
     assert [one["key"] for one in p.json("reconcile", status=1)["tables"][0]["differences"]] == [["2"], ["3"]]
 
     theirs, ours = (found[key] for key in sorted(found))
-    resolution.resolve(p.config, [theirs], "restore", "a test")
-    resolution.resolve(p.config, [ours], "accept", "a test")
+    resolution.resolve(p.direction, [theirs], "restore", "a test")
+    resolution.resolve(p.direction, [ours], "accept", "a test")
     eventually(both, ([(21, Decimal("10.5")), (2, 0), (77, 0)],) * 2)
 
     api.put(id=1, paid=Decimal(1), updated_at=api.rows[1,]["updated_at"].replace(year=2020))

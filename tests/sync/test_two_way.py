@@ -46,7 +46,7 @@ def written(p):
 
 
 def logged(p):
-    lines = resolution.lines(p.config, limit=10**6)
+    lines = resolution.lines(p.direction, limit=10**6)
     return sorted(((c.side, c.key[0], c.field or c.action, c.value, c.owner_value) for c in lines), key=lambda c: c[:3])
 
 
@@ -147,12 +147,12 @@ def test_the_owner_of_the_rows_decides_whether_one_exists(p, owner):
     assert written(p) == [1, 2]
 
     other = p.target if owner == "source" else p.source
-    resolution.resolve(p.config, [one.id for one in resolution.lines(p.config)], "dismiss", "a test")
+    resolution.resolve(p.direction, [one.id for one in resolution.lines(p.direction)], "dismiss", "a test")
     other("delete from badge where id = 5; insert into badge values (6), (7)")
     p.drain(status=1)
-    ids = {one.key[0]: one.id for one in resolution.lines(p.config)}
-    resolution.resolve(p.config, [ids["5"], ids["6"]], "restore", "a test")
-    resolution.resolve(p.config, [ids["7"]], "accept", "a test")
+    ids = {one.key[0]: one.id for one in resolution.lines(p.direction)}
+    resolution.resolve(p.direction, [ids["5"], ids["6"]], "restore", "a test")
+    resolution.resolve(p.direction, [ids["7"]], "accept", "a test")
     assert p.source.texts("badge") == p.target.texts("badge")
     assert p.source.texts("badge")[-2:] == ["(5)", "(7)"]
 
@@ -220,7 +220,7 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
     for _ in range(2):
         p.sync()
     assert sorted(found) == [entry[:3] for entry in logged(p)] != []
-    resolution.resolve(p.config, [one.id for one in resolution.lines(p.config, limit=10**6)], "restore", "a test")
+    resolution.resolve(p.direction, [one.id for one in resolution.lines(p.direction, limit=10**6)], "restore", "a test")
     for _ in range(2):
         p.sync()
     source, target = sides(p)
@@ -246,7 +246,7 @@ def test_a_conflict_neither_undoes_an_edit_before_it_nor_lends_its_values_to_the
     p.source("insert into invoices (id, vat) values (7, 7)")
     p.drain(status=1)
     assert sides(p) == ([(1, 1, True), (2, 2, True), (3, 3, False), (7, 7, False)], [(7, 7, False)])
-    resolution.resolve(p.config, [one.id for one in resolution.lines(p.config)], "restore", "a test")
+    resolution.resolve(p.direction, [one.id for one in resolution.lines(p.direction)], "restore", "a test")
     assert sides(p)[1] == sides(p)[0]
 
     with pytest.raises(ConfigError, match="would lose 3 undelivered changes"):

@@ -7,7 +7,7 @@ import sys
 
 LOGGING = """
 import logging, warnings
-from tieout.errors import hide
+from tieout.model.errors import hide
 from tieout.telemetry import logs
 logs.configure(service=True)
 hide("hunter2")

@@ -9,23 +9,20 @@ from typing import Self
 import psycopg
 
 from tieout.apply.batch import IMAGE_GONE, Batch
-from tieout.apply.changes import HALTED, TableWriter, refuse_after_cutover
 from tieout.apply.failures import Policy, dead_letter, describe
-from tieout.apply.transaction import Again, Mode, Precautions, Transaction
-from tieout.capture.debezium import ordering
-from tieout.config import Config
-from tieout.handlers.app import App
-from tieout.handlers.runner import HandlerRunner, TransactionEnded, is_owed
+from tieout.apply.projection import Projection
+from tieout.apply.transaction import Again, Mode, Precautions, Transaction, TransactionEnded
+from tieout.apply.writer import HALTED, ReplicaWriter
 from tieout.kafka import records
 from tieout.model.errors import BadMessage, Drift, Halt, StandingHalt
-from tieout.model.messages import Change, Message, RawEvent, Record
+from tieout.model.messages import Change, Message, Record
 from tieout.model.retry import is_outage, summary
 from tieout.pg.db import target_of
+from tieout.pipeline.direction import Direction
 from tieout.store import archive, held, markers, progress, registry, situation, state
 from tieout.store.registry import Replica
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import UNTRACED, Trace
-from tieout.twoway.writers import SharedWriter
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +40,17 @@ def report_new_columns(table: str, names: Sequence[str]) -> None:
 class Applier:
     """Owns one connection to the target, and is used by one thread at a time."""
 
-    def __init__(self, config: Config, app: App | None = None) -> None:
-        """Without an `app` it writes rows only, and may not idle in a transaction, where it would block the stream."""
-        self.config = config
-        self.app = app or App()
+    def __init__(self, direction: Direction, handle: Callable[[Transaction, Batch], None] | None = None) -> None:
+        """`handle` runs the handlers. With none it writes rows only, and may not idle in a transaction for long."""
+        self.direction, self.config, self._handle = direction, direction.config, handle
         # The way back has no handlers to wait for, and its locks are in the source.
-        idle = {"idle_in_transaction_session_timeout": "0" if app and not config.is_back else "60s"}
-        self.db = target_of(config, _SESSION | idle, writes=True)
+        idle = {"idle_in_transaction_session_timeout": "0" if handle and not self.config.is_back else "60s"}
+        self.db = target_of(self.config, _SESSION | idle, writes=True)
         self.replicas: dict[str, Replica] = {}
-        self._decoders = records.decoders(config, ())
+        self.projections: dict[str, Projection] = {}
         self.halted_here: set[str] = set()  # streams that this process's own code has halted
-        self._policy = Policy(config)
+        self._decoders = direction.decoders(())
+        self._policy = Policy(self.config)
         self._reported: set[tuple[str, str]] = set()
         self._savepoint_batches = 0  # batches still to write under savepoints, because one has failed
 
@@ -70,13 +67,10 @@ class Applier:
 
     def _reload(self) -> None:
         self.replicas = registry.read(self.db, removed=True)
-        self._decoders = self.decoders()
-
-    def decoders(self) -> records.Decoders:
-        replicas = self.replicas.values()
-        return records.decoders(
-            self.config, [r.spec for r in replicas if not r.removed], [r.spec for r in replicas if r.removed]
-        )
+        self.projections = {
+            name: self.direction.writer_of(r).projection_type(r) for name, r in self.replicas.items() if not r.removed
+        }
+        self._decoders = self.direction.decoders(self.replicas.values())
 
     def decode(self, stored: Sequence[Record]) -> list[Message]:
         self.refresh()
@@ -122,7 +116,7 @@ class Applier:
                     raise
                 if precautions.check_deferred:
                     raise Halt(
-                        f"The target refuses to commit: {summary(error)}. Mend the cause and restart."
+                        f"The {self.db.side} refuses to commit: {summary(error)}. Mend the cause and restart."
                     ) from error
                 precautions.check_deferred = True
             else:
@@ -147,14 +141,16 @@ class Applier:
             self.lock(tx, tables, exclusive)  # its replica may be another table now
             return
         for name in tx.floors:  # a trigger that was made a moment ago must not fire either
-            self.replicas[name].projection.has_triggers = name in (triggered or ())
+            if name in self.projections:
+                self.projections[name].has_triggers = name in (triggered or ())
         if state.PIPELINE in tx.halts and tx.mode == "stream":
             raise StandingHalt(tx.halts[state.PIPELINE])
 
     def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
         tables = {name for name in batch.tables if "\0" not in name}
         self.lock(tx, tables, tables if exclusive else batch.needed_alone & tables)
-        ordering.settle_versions(tx, self.replicas, batch.messages, batch.prepared)
+        for name in sorted(tx.floors.keys() & self.projections.keys()):
+            self.direction.capture_of(self.replicas[name].spec.settings).settle_versions(tx, self.replicas[name], batch)
         for unreadable in batch.unreadable:
             if isinstance(unreadable.error, Drift):
                 tx.halt(unreadable.stream, str(unreadable.error))
@@ -168,42 +164,35 @@ class Applier:
                 writer.truncate(truncate)
         for name, changes in sorted(batch.changes.items()):
             if writer := self._writer(tx, batch, changes):
-                with writer.keeping_replaced(changes) as sound:
-                    writer.write(sound, batch.prepared.get(name) if len(sound) == len(changes) else None)
-        handled: list[RawEvent | Change] = [*self._changes_with_handlers(tx, batch), *batch.events]
-        if handled:
-            if tables:
-                situation.plan_freely(tx.db)
-            HandlerRunner(tx, self.app, self.config).run(handled)
+                writer.apply(changes, batch.prepared.get(name))
+        if self._handle:
+            self._handle(tx, batch)
+        elif batch.events:
+            raise ValueError("An applier with no handlers would drop these events")
         if tx.holds and tx.mode != "repair":
             order = {id(message): place for place, message in enumerate(batch.messages)}
             held.add(tx.db, sorted(tx.holds, key=lambda hold: order.get(id(hold.message), 0)))
         if self.config.keep.messages and tx.is_first_try:
             archive.add(tx.db, [*itertools.chain(*batch.changes.values()), *batch.truncates, *batch.events])
 
-    def _writer(self, tx: Transaction, batch: Batch, changes: list[Change]) -> TableWriter | None:
+    def _writer(self, tx: Transaction, batch: Batch, changes: list[Change]) -> ReplicaWriter | None:
         name = changes[0].table
         if name not in tx.floors:
             for change in changes:
-                tx.fail(dead_letter(change, BadMessage("The table is not set up in the target. Run: tieout setup")))
+                tx.fail(dead_letter(change, BadMessage("The table is not set up. Run: tieout setup")))
             return None
         replica = self.replicas[name]
         # It may have been captured in another way before, and the last of those changes may still come.
-        ours = {"trigger": self.config.changes_topic, "poll": self.config.polled_topic}
-        if former := {topic for kind, topic in ours.items() if kind != replica.spec.settings.kind} & batch.topics:
+        own = self.direction.topic_of(replica.spec)
+        if former := {capture.shared_topic for capture in self.direction.captures} & batch.topics - {own}:
             changes[:] = [c for c in changes if c.record is None or c.record.topic() not in former]
-        if replica.removed or not changes:
-            return None
-        if replica.cut_at:
-            refuse_after_cutover(tx, replica, changes)
-            return None
-        return (SharedWriter if replica.spec.settings.owners else TableWriter)(tx, replica, self.config)
+        return self.writer(tx, name) if changes and not replica.removed else None
 
-    def _changes_with_handlers(self, tx: Transaction, batch: Batch) -> list[Change]:
-        """Only what the stream brought is a change to a handler; a row that was loaded or repaired is not."""
-        handled = self.app.change_handlers
-        tables = [name for name in batch.changes if name in tx.floors and (name in handled or tx.mode == "release")]
-        return [c for name in tables for c in batch.changes[name] if c.at and (name in handled or is_owed(c))]
+    def writer(self, tx: Transaction, name: str) -> ReplicaWriter:
+        """For a table that `tx` has locked."""
+        return self.direction.writer_of(replica := self.replicas[name])(
+            self.direction, tx, replica, self.projections[name]
+        )
 
     def _report(self, tx: Transaction) -> None:
         metrics.count_messages(tx.counts)

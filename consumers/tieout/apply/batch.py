@@ -8,14 +8,16 @@ from operator import attrgetter
 from typing import Any
 
 from tieout.apply.images import UNFIT, Prepared
-from tieout.capture.debezium.ordering import needs_ledger
 from tieout.kafka.records import decode
 from tieout.model.errors import BadMessage
 from tieout.model.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
+from tieout.pipeline.direction import Direction
 from tieout.store.progress import Step
 from tieout.store.registry import Replica
 
-IMAGE_GONE = "The source no longer has this large row's image. Discard this, and run: tieout reconcile --repair"
+IMAGE_GONE = (
+    "This large row's image has been pruned from the changelog. Discard this, and run: tieout reconcile --repair"
+)
 _TOO_LARGE = "The row is too large to be captured. Discard this, and shrink the row or exclude its large column"
 _is_moved = attrgetter("moved")
 
@@ -86,14 +88,10 @@ class Batch:
     def ends(self) -> dict[Partition, int]:
         return {(step.topic, step.partition): step.end for step in self.steps}
 
-    def prepare(self, replicas: Mapping[str, Replica], *, in_order: bool = False) -> "Batch":
+    def prepare(self, direction: Direction, replicas: Mapping[str, Replica], *, in_order: bool = False) -> "Batch":
         """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
         for name, changes in self.changes.items():
-            if (
-                name in replicas
-                and not replicas[name].spec.settings.owners
-                and (replicas[name].spec.settings.kind == "trigger" or not needs_ledger(changes))
-            ):
+            if name in replicas and direction.writer_of(replicas[name]).can_prepare(changes):
                 with contextlib.suppress(*UNFIT):
                     self.prepared[name] = Prepared(replicas[name], changes, in_order=in_order)
         return self

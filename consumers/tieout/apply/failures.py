@@ -7,7 +7,7 @@ from pathlib import Path
 import psycopg
 
 from tieout.config import Config
-from tieout.model.errors import Halt, TieoutError
+from tieout.model.errors import Halt, TieoutError, forget_frames
 from tieout.model.messages import Message, RawEvent, position
 from tieout.model.retry import summary
 from tieout.store.held import Hold, record_of
@@ -39,6 +39,7 @@ def dead_letter(message: Message, error: BaseException, handler: object = None) 
         cause = type(error).__name__ + (f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "")
     trace = "".join(traceback.format_exception(error)) if handler else None
     text = str(error) if isinstance(error, psycopg.Error | TieoutError) else f"{type(error).__name__}: {error}"
+    forget_frames(error)
     return Hold(message, "dead", f"{handler}: {cause}" if handler else cause, text[:4000], trace and trace[-16000:])
 
 
@@ -69,7 +70,7 @@ class Policy:
         elif self._pressure[message.stream] > flood + 0.5:
             remedy = (
                 f"That is a flood: over {flood} messages have failed, so no more are parked. "
-                "Mend the cause, restart, and run: tieout dlq replay --all"
+                f"Mend the cause, restart, and run: {self._config.command} dlq replay --all"
             )
         else:
             return

@@ -126,7 +126,7 @@ def _rename(table: Table, image: Image) -> Image:
 
 def _may_lack(table: Table, change: Change) -> bool:
     """An image may lack a column that it says is unchanged, or that was added after it was made."""
-    made = change.version if table.settings.kind == "trigger" else split_log_version(change.version)[2]
+    made = split_log_version(change.version)[2]  # a log's time, or all of a version that is only a counter
     return change.partial or made <= table.shaped_at
 
 
@@ -137,8 +137,9 @@ def _fillable(table: Table, change: Change, image: Image) -> Columns:
         return tuple(table.mapping)
     if not _may_lack(table, change):
         raise Drift(
-            f"Changes to {table.name} no longer have the column {', '.join(sorted(absent))}: it was dropped or renamed "
-            f"in the source. Do the same to {table.target}, or mend `columns`, and run: tieout setup"
+            f"Changes to {table.name} no longer have the column {', '.join(sorted(absent))}: "
+            "it was dropped or renamed. "
+            f"Do the same to {table.target}, or mend `columns`, and run: tieout setup"
         )
     if needed := absent & set(table.inputs(table.target_key)):
         raise BadMessage(f"The change lacks the column {needed.pop()}, which the key or `where` needs")

@@ -1,20 +1,17 @@
 """Writes images into the user's own table."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from tieout.apply.conversions import convert, fitted
-from tieout.model.errors import Referenced
-from tieout.model.tables import Table
-from tieout.pg import reactions
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.row_sql import image_of, live
-from tieout.store.ledger import Ledger
+from tieout.store.registry import Replica
 
 Columns = tuple[str, ...]
 
@@ -26,7 +23,7 @@ class Rows(msgspec.Struct):
     live: dict[Columns, list[str]]  # by the target columns that their images can fill: the values of their `inputs`
 
 
-class _Statements(msgspec.Struct):
+class Statements(msgspec.Struct):
     drop_unwanted: str | None
     rows: str
     written: list[str]
@@ -36,19 +33,19 @@ class _Statements(msgspec.Struct):
 
 
 class Projection:
-    def __init__(self, table: Table, ledger: Ledger, input_types: Mapping[str, str], *, loaded: bool) -> None:
-        """`input_types` make a source column in an expression sort and compare as it does in the source."""
-        self.table = table
-        self._input_types = input_types
-        self._ledger = ledger
-        # The source's triggers have run already, and children arrive before their parents. So both triggers and
-        # foreign keys are off, as for PostgreSQL's own subscribers. A two-way table has them on once it is loaded.
-        self.heeds_triggers = table.settings.owners is not None and (loaded or not table.target.has_foreign_keys)
+    # The source's triggers have run already, and children arrive before their parents. So both triggers and foreign
+    # keys are off, as for PostgreSQL's own subscribers.
+    heeds_triggers = False
+    skips_unchanged_rows = False
+
+    def __init__(self, replica: Replica) -> None:
+        self.table = table = replica.spec
         self.has_triggers = table.target.has_triggers  # the applier looks again in each transaction
-        self._deferred_triggers: list[str] | None = None
+        self._input_types = replica.input_types  # these make a source column sort and compare as it does in the source
+        self._ledger = replica.ledger
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
-        self._statements: dict[Columns, _Statements] = {}
+        self._statements: dict[Columns, Statements] = {}
         self._mark, self._unmark = "", ""
         if mark := table.settings.mark_deleted:
             boolean = table.target.column(mark).category == "B"
@@ -68,59 +65,10 @@ class Projection:
                     self._reinsert(db, statement, parameters)
                 db.run(statements.merge, *parameters)
 
-    def _swap(self, db: Database, statements: _Statements) -> str | None:
-        """In a table that has writers of its own, only the unique values move this way. The rest is an UPDATE."""
-        if not self.table.settings.owners:
-            return self._rewrite(statements.rows, statements.written, "true")
-        unique = set(reactions.swappable_columns(db, self._target)) - set(self.table.target_key)
-        names = [name for name in statements.written if name in unique]
-        return self._rewrite(statements.rows, names, _differ(names)) if names else None
-
-    def _reinsert(self, db: Database, statement: str, parameters: list[str]) -> None:
-        """Run a statement that deletes rows and inserts them again. Nothing may take that for a real DELETE."""
-        if not (self.table.settings.owners or self.heeds_triggers):
-            db.run(statement, *parameters)
-            return
-        with _silenced(db, self.has_triggers and self.heeds_triggers):
-            # An UPDATE that waits for a row skips it if it is deleted, so the table's writers must wait outside.
-            # A trial comes first, which spares them the lock when the statement would fail or do nothing.
-            db.run("savepoint trial")
-            needed = db.run(statement, *parameters).rowcount
-            db.run("rollback to trial; release trial")
-            if needed:
-                db.run(f"set local lock_timeout = '500ms'; lock table {self._target} in exclusive mode")
-                db.run(statement, *parameters)
-
     def refuse_cascade(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
         """Raise if deleting these rows would change others."""
         if keys:
             self._refuse_cascade(db, self._keys(), *self._ledger.key_arrays(keys))
-
-    def _refuse_cascade(self, db: Database, keys: str, *parameters: Any) -> None:
-        if not (self.has_triggers and self.heeds_triggers and self.table.settings.makes_rows):
-            return
-        rows = f"select from {self._target} t join ({keys}) s on {self._same_key}"
-        for child, refers in reactions.cascades(db, self._target):
-            db.run(f"select count(*) from ({rows} for update of t) as locked", *parameters)  # so none gains a child
-            if db.value(f"select exists ({rows} where exists (select from {child} child where {refers}))", *parameters):
-                raise Referenced(
-                    f"Rows of {child} refer to a row that must leave {self.table.target}, and its foreign key would "
-                    "change them too. Move or delete them first"
-                )
-
-    def refuse_losing_own(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
-        """Raise if one of these rows has a value that only this side knows, since its new key would not get it."""
-        own = [c.name for c in self.table.target.columns if c.name not in self.table.mapping and not c.generated]
-        if not (keys and own and self.table.settings.makes_rows):
-            return
-        unset = reactions.fixed_defaults(db, self._target)
-        for name in own:
-            value = f"t.{quote(name)}::text"
-            if any(self.look(db, keys, f"{value} <> {unset[name]}::text" if name in unset else f"{value} is not null")):
-                raise Referenced(
-                    f"A row whose key has changed must leave {self.table.target}, and its value of {name} would be "
-                    "lost. Copy that to the row with the new key, and clear it or delete this row"
-                )
 
     def insert(self, db: Database, rows: Rows) -> None:
         """Faster than `write`, for a load, and fails unless every row is new."""
@@ -161,22 +109,19 @@ class Projection:
         columns = tuple(self.table.mapping)
         self.write(db, Rows(self._ledger.key_arrays([]), {columns: arrays([], len(self.table.inputs(columns)))}))
 
-    @contextlib.contextmanager
-    def _as_replica(self, db: Database) -> Iterator[None]:
-        with _silenced(db, self.has_triggers and not self.heeds_triggers):
-            if self.table.settings.owners:  # by which the other direction's capture knows these writes for ours
-                db.run("select set_config('tieout.origin', $1, true)", db.schema)
-            yield
-            if self.table.settings.owners:
-                self._fire_deferred(db)
-                db.run("set local tieout.origin = ''")
+    def _as_replica(self, db: Database) -> contextlib.AbstractContextManager[None]:
+        return silenced(db, self.has_triggers and not self.heeds_triggers)
 
-    def _fire_deferred(self, db: Database) -> None:
-        """At the commit, what these triggers write could no longer be told from a person's edit."""
-        if self._deferred_triggers is None:
-            self._deferred_triggers = reactions.deferred_triggers(db, self._target)
-        if names := ", ".join(self._deferred_triggers):
-            db.run(f"set constraints {names} immediate; set constraints {names} deferred")
+    def _swap(self, db: Database, statements: Statements) -> str | None:
+        """The statement that lets rows swap unique values."""
+        return self._rewrite(statements.rows, statements.written, "true")
+
+    def _reinsert(self, db: Database, statement: str, parameters: list[str]) -> None:
+        """Run a statement that deletes rows and inserts them again."""
+        db.run(statement, *parameters)
+
+    def _refuse_cascade(self, db: Database, keys: str, *parameters: Any) -> None:
+        """With foreign keys off, nothing cascades."""
 
     def _key_select(self, literals: Sequence[str]) -> str:
         table = self.table
@@ -194,12 +139,12 @@ class Projection:
             f"and {live(self.table)}"
         )
 
-    def _for(self, columns: Columns) -> _Statements:
+    def _for(self, columns: Columns) -> Statements:
         if columns not in self._statements:
             self._statements[columns] = self._compose(columns)
         return self._statements[columns]
 
-    def _compose(self, columns: Columns) -> _Statements:
+    def _compose(self, columns: Columns) -> Statements:
         table = self.table
         inputs = table.inputs(columns)
         text = {name: f"_{number}" for number, name in enumerate(inputs)}
@@ -233,11 +178,10 @@ class Projection:
         keys = () if self._ledger.loose else table.target_key
         updated = [name for name in written if name not in (*fixed, *keys, *theirs)]
         assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in updated)
-        # Where the replica has writers and triggers of its own, a row that would stay the same is left alone.
-        differs = f"and {_differ(updated)}"
+        differs = f"and {rows_differ(updated)}"
         insert = f"insert ({quote_all(written)}) overriding system value values ({quote_all(written, 's.')})"
         merge = f"""merge into {self._target} t using ({rows}) s on {self._same_key}
-                    when matched {differs if table.settings.owners else ""}
+                    when matched {differs if self.skips_unchanged_rows else ""}
                         then {f"update set {assignments}" if assignments else "do nothing"}
                     when not matched then {insert if table.settings.makes_rows else "do nothing"}"""
         written, inserted = [name for name in written if name not in theirs], written
@@ -248,7 +192,7 @@ class Projection:
         unwanted = (
             f"select {self._key_select([text[name] for name in table.key])} from {images} where {wanted} is not true"
         )
-        return _Statements(
+        return Statements(
             self._delete(unwanted) if table.settings.where else None,
             rows,
             written,
@@ -270,7 +214,7 @@ class Projection:
 
 
 @contextlib.contextmanager
-def _silenced(db: Database, wanted: bool) -> Iterator[None]:
+def silenced(db: Database, wanted: bool) -> Iterator[None]:
     """Turns triggers and foreign keys off. That drops the session's plans, so it is done only where there are any."""
     if wanted:
         db.run("set local session_replication_role = replica")
@@ -279,7 +223,7 @@ def _silenced(db: Database, wanted: bool) -> Iterator[None]:
         db.run("set local session_replication_role = default")
 
 
-def _differ(names: Sequence[str]) -> str:
+def rows_differ(names: Sequence[str]) -> str:
     return f"row({quote_all(names, 't.')})::text <> row({quote_all(names, 's.')})::text"
 
 

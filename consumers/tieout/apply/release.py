@@ -1,6 +1,5 @@
 """Applies held messages once nothing stands in their way."""
 
-import gc
 import math
 import time
 
@@ -64,11 +63,9 @@ class Releaser:
                 tx.trace = self._tracer.batch(batch.messages)
                 self._applier.write(tx, batch)
                 held.finish_release(tx.db, records)
-                last = records[-1].held_id
+                last = records[-1].held.id
 
         tx = self._applier.transact("release", work)
         tx.trace.end()
-        if tx.holds:  # the tracebacks of earlier failures keep their batches in cycles
-            gc.collect()
         self._after = last or 0
         return last is not None

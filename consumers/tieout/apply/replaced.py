@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import psycopg
 
+from tieout.apply.projection import Projection
 from tieout.model.messages import Change
 from tieout.model.tables import Table
 from tieout.pg.catalog import qualified
@@ -35,9 +36,9 @@ def begin_late(db: Database) -> None:
 class Replaced:
     """Call `look` before changes are written, and `record` afterwards."""
 
-    def __init__(self, db: Database, replica: Replica, *, released: bool) -> None:
+    def __init__(self, db: Database, replica: Replica, projection: Projection, *, released: bool) -> None:
         """A change that is `released` may be in the ledger already, with its row still untouched."""
-        self._db, self._replica, self._released = db, replica, released
+        self._db, self._replica, self._projection, self._released = db, replica, projection, released
         self._before: dict[tuple[str, ...], list[str]] = {}  # the row's digest and image
 
     def look(self, changes: Sequence[Change]) -> None:
@@ -45,14 +46,14 @@ class Replaced:
         known = zip(changes, replica.ledger.versions(db, [change.key for change in changes]), strict=True)
         keys = [c.key for c, version in known if version is None or (self._released and version == c.version)]
         names = [column.name for column in replica.spec.target.columns if not column.generated]
-        rows = replica.projection.look(db, keys, f"array[{ROW_DIGEST}, {image_of(names)}::text]") if keys else []
+        rows = self._projection.look(db, keys, f"array[{ROW_DIGEST}, {image_of(names)}::text]") if keys else []
         self._before |= {key: row for key, row in zip(keys, rows, strict=True) if row}
 
     def record(self) -> None:
         if not (keys := list(self._before)):
             return
         db, replica = self._db, self._replica
-        after = zip(keys, replica.projection.look(db, keys, ROW_DIGEST), replica.ledger.versions(db, keys), strict=True)
+        after = zip(keys, self._projection.look(db, keys, ROW_DIGEST), replica.ledger.versions(db, keys), strict=True)
         rows = [
             (msgspec.json.encode(key).decode(), self._before[key][1], version, digest)
             for key, digest, version in after

@@ -28,7 +28,7 @@ class Precautions(Struct):
     savepoints: bool = True  # false where starting again after a rare failure costs less than savepoints do
     check_deferred: bool = False  # COMMIT failed, so check deferred constraints after each write
     one_at_a_time: bool = False  # a batch handler ended the transaction, so give it one event a call
-    ended_by: dict[UUID | None, BaseException] = field(default_factory=dict)  # the events whose handlers ended it
+    ended_by: dict[UUID | None, Hold] = field(default_factory=dict)  # the letters of events whose handlers ended it
 
 
 class Again(Exception):
@@ -86,3 +86,7 @@ class Transaction:
         """Raise now what COMMIT would raise. The rollback leaves the constraints deferred for those who follow."""
         if self.precautions.check_deferred:
             self.db.run("savepoint deferred; set constraints all immediate; rollback to deferred; release deferred")
+
+
+class TransactionEnded(Exception):
+    """A handler ended the transaction. The batch must start again, with the precaution that has been noted."""

@@ -6,18 +6,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.capture import declared
 from tieout.capture.sql import rows as postgres
+from tieout.capture.watch import TableWatch
+from tieout.guards import identity
+from tieout.model.errors import ConfigError, Drift
 from tieout.model.lifecycle import TableState, Transition
 from tieout.model.messages import table_stream
 from tieout.pg import catalog
 from tieout.pg.db import Database, reader_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
-from tieout.store import changelog, registry, state
+from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
+from tieout.store import registry, state
 from tieout.store.registry import Replica
 
 log = logging.getLogger(__name__)
@@ -26,13 +32,32 @@ _REPORT_SECONDS = 2
 _CAUTIOUS_CHUNKS = 10
 
 
-def pending(target: Database) -> list[Replica]:
+def pending(direction: Direction, target: Database) -> list[Replica]:
+    """The tables that wait for a scan, and are not halted."""
     halted = {halt.stream for halt in state.halts(target)}
-    replicas = [] if state.PIPELINE in halted else registry.read(target).values()
-    unloaded = [
-        r for r in replicas if r.state is TableState.LOADING and r.spec.settings.is_captured
-    ]  # a poller loads its own
-    return [replica for replica in unloaded if table_stream(replica.name) not in halted]
+    loading = [
+        r for r in registry.read(target).values() if r.state is TableState.LOADING and state.PIPELINE not in halted
+    ]
+    return [
+        r for r in loading if direction.capture_of(r.spec.settings).loads_by_scan and table_stream(r.name) not in halted
+    ]
+
+
+def load_pending(
+    direction: Direction, watch: TableWatch, stop: threading.Event, source: Database, target: Database
+) -> None:
+    refusals = []
+    for replica in pending(direction, target):
+        identity.require_source(direction.config, source, target)
+        watch.check(source, target)
+        pass_fence = partial(fence.catch_up, direction, source, target, [replica], stop, expect_consumer=True)
+        try:
+            with Applier(direction) as applier:
+                load(applier, source, registry.require(target, replica.name), stop, pass_fence)
+        except (ConfigError, Drift) as refusal:  # the other tables need not wait for this one
+            refusals.append(refusal)
+    if refusals and pending(direction, target):
+        raise refusals[0]
 
 
 def load(
@@ -40,11 +65,11 @@ def load(
 ) -> None:
     """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
     name, rows = replica.name, replica.loaded_rows
-    table = declared.table(applier.config, source, applier.db, replica.spec)
+    table = declared.table(applier.direction, source, applier.db, replica.spec)
     expected, _ = catalog.estimate(source, table.source)
     began = reported = time.monotonic()
 
-    caution = 0  # chunks still to write without betting that their keys are new
+    caution = 0  # chunks still to write the slower way, which allows for keys that the replica has
 
     def write(batch: Batch) -> bool:
         nonlocal caution
@@ -67,10 +92,10 @@ def load(
     with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
         for chunk in chunks:
-            batch = Batch(chunk).prepare({name: replica}, in_order=True)
+            batch = Batch(chunk).prepare(applier.direction, {name: replica}, in_order=True)
             # A row that we have read may be newer than a change on its way, which would then outrank it.
             before, seen = seen, take_snapshot(source)
-            if replica.spec.settings.kind == "wal" or changelog.written_since(source, before, [name]):
+            if applier.direction.capture_of(table.settings).may_have_changed(source, name, before):
                 pass_fence()
             if (writing and not writing.result()) or stop.is_set():
                 return

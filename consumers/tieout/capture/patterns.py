@@ -7,7 +7,7 @@ import msgspec
 
 from tieout.config import Config
 from tieout.model.errors import ConfigError
-from tieout.model.tables import Settings
+from tieout.model.settings import Settings
 from tieout.pg import catalog
 
 

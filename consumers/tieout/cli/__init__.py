@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tieout.cli import check, common, console, dlq, local, manage, process, run, sync
+from tieout.cli import check, common, console, cutover, dlq, local, manage, process, run, two_way
 from tieout.cli.common import fail
 from tieout.model.errors import TieoutError
 
@@ -24,7 +24,8 @@ for commands in (
     run.commands,
     check.commands,
     dlq.commands,
-    sync.commands,
+    two_way.commands,
+    cutover.commands,
     process.commands,
     console.commands,
 ):

@@ -4,8 +4,18 @@ from typing import Annotated
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, finish, load, print_json, print_table, say
-from tieout.model.errors import ConfigError, counted
+from tieout.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    Json,
+    finish,
+    load,
+    operations,
+    perform,
+    print_json,
+    print_table,
+)
+from tieout.model.errors import ConfigError
 
 commands = typer.Typer()
 
@@ -20,16 +30,13 @@ def status(
     from tieout.cli import reports
     from tieout.ops.status import inspector
 
-    now = inspector.gather(loaded := load(config))
+    now = inspector.gather(direction := load(config))
     if metrics:
         from tieout.runtime.gauges import exposition
 
-        print(exposition(loaded, now), end="")
+        print(exposition(direction.config, now), end="")
         return
-    if json:
-        print_json(now)
-    else:
-        reports.status(now)
+    print_json(reports.status_json(now)) if json else reports.status(now)
     finish(not now.problems)
 
 
@@ -37,11 +44,8 @@ def status(
 def doctor(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Check everything that can be checked, and change nothing."""
     from tieout.ops.status import doctor
-    from tieout.runtime.handlers import load_app
 
-    loaded = load(config)
-    load_app(loaded)
-    findings = doctor.examine(loaded)
+    findings = doctor.examine(load(config))
     if json:
         print_json(findings)
     else:
@@ -70,39 +74,19 @@ def reconcile(
 ) -> None:
     """Compare source and replica, and repair the replica."""
     from tieout.cli import reports
-    from tieout.ops.recovery import reconciliation
-    from tieout.pg.db import source_of, target_of
+    from tieout.ops.recovery.actions import Reconcile, UndoRepair
     from tieout.reconcile.table import Request
-    from tieout.reconcile.undo import undo as undo_run
 
-    loaded = load(config)
     if undo:
         if tables or repair or full:
             raise ConfigError("--undo takes a whole run. Leave out tables, --repair and --full.")
-        undone = undo_run(loaded, undo)
-        if json:
-            print_json(undone)
-        for table in () if json else undone:
-            say(
-                f"{table.table}: {counted(table.restored, 'row')} put back"
-                + (f"; {table.left:,} have changed since, and stay." if table.left else ".")
-            )
-        return
-    app = None
-    if repair and not tables:
-        from tieout.runtime.handlers import load_app
-
-        app = load_app(loaded)
-    request = Request(repair, full, mass_change=allow_mass_change)
-    report = reconciliation.both_ways(loaded, tables or [], request, (lambda _: None) if json else reports.verdict)
-    if loaded.installs and not tables:
-        with source_of(loaded) as source, target_of(loaded) as target:
-            report.outbox = reconciliation.audit_outbox(loaded, source, target, app)
-    if json:
-        print_json(report)
-    else:
-        reports.conclusion(report, repair)
-    finish(report.is_good)
+        perform(load(config), UndoRepair(undo), json=json)
+    service = operations(load(config))
+    if not json:
+        service.on_verdict = reports.verdict
+    outcome = service.apply(Reconcile(tuple(tables or ()), Request(repair, full, mass_change=allow_mass_change)))
+    print_json(outcome.report) if json else reports.conclusion(outcome.report, repair, service.config.command)
+    finish(outcome.good)
 
 
 @commands.command()
@@ -117,7 +101,4 @@ def explain(
     from tieout.ops.status import explain
 
     found = explain.explain(load(config), table, key)
-    if json:
-        print_json(found)
-    else:
-        reports.explanation(found)
+    print_json(found) if json else reports.explanation(found)

@@ -1,6 +1,8 @@
 """Options and output that all commands share."""
 
+import getpass
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -15,7 +17,9 @@ from tieout.model.errors import ConfigError, redact
 from tieout.telemetry import logs
 
 if TYPE_CHECKING:
-    from tieout.config import Config
+    from tieout.ops.operations import Action, Operations
+    from tieout.pg.db import Database
+    from tieout.pipeline.direction import Direction
 
 DEFAULT_CONFIG = Path("tieout.toml")
 ConfigFile = Annotated[
@@ -35,17 +39,56 @@ _COLOURS = {
 }
 
 
-def load(path: Path, *, service: bool = False) -> "Config":
-    from tieout.config import file
-    from tieout.twoway import pair
+def load(path: Path, *, service: bool = False) -> "Direction":
+    from tieout import plan
 
     logs.configure(service=service)
-    loaded = file.load(path)
+    forward = plan.load(path)
     if not backwards.get():
-        return loaded
-    if (back := pair.back(loaded)) is None:
+        return forward
+    if forward.back is None:
         raise ConfigError("No table has `owners`, so there is no way back. Leave out --back.")
-    return back
+    return forward.back
+
+
+def target(direction: "Direction") -> "Database":
+    from tieout.pg.db import target_of
+
+    return target_of(direction.config)
+
+
+def operations(direction: "Direction") -> "Operations":
+    from tieout.ops.operations import Operations
+
+    try:
+        who = f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user often has no name
+        who = socket.gethostname()
+    return Operations(direction, who, did)
+
+
+def perform(
+    direction: "Direction", action: "Action", *, dry_run: bool = False, json: bool = False, yes: bool = False
+) -> NoReturn:
+    """Show what an action would do, or do it and show how it went."""
+    service, fingerprint = operations(direction), None
+    if dry_run or (action.asks and not yes):
+        preview = service.plan(action)
+        if dry_run:
+            print_json(preview.report) if json else say("\n".join(preview.changes))
+            finish(True)
+        if not sys.stdin.isatty():
+            raise ConfigError(
+                f"{preview.changes[0]} Nothing was done: there is no terminal to ask. Confirm with --yes."
+            )
+        typer.confirm(preview.changes[0], abort=True)
+        fingerprint = preview.fingerprint
+    outcome = service.apply(action, fingerprint)
+    if json:
+        print_json(outcome.report)
+    elif outcome.text:
+        say(f"{outcome.text} {outcome.hint}".rstrip(), None if outcome.good else "red")
+    finish(outcome.good)
 
 
 def say(text: str = "", colour: str | None = None) -> None:
@@ -89,14 +132,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     with console.capture() as capture:
         console.print(Padding.indent(table, 2))
     print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
-
-
-def confirm(question: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise ConfigError(f"{question} Nothing was done: there is no terminal to ask. Confirm with --yes.")
-    typer.confirm(question, abort=True)
 
 
 def stop_on_signal() -> threading.Event:

@@ -7,13 +7,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, finish, load, print_json, print_table, say
-from tieout.model.ages import ago
-from tieout.model.errors import ConfigError, counted
+from tieout.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    DryRun,
+    Json,
+    finish,
+    load,
+    perform,
+    print_json,
+    print_table,
+    say,
+    target,
+)
+from tieout.model.errors import ConfigError
+from tieout.model.times import ago
 
 if TYPE_CHECKING:
-    from tieout.config import Config
-    from tieout.ops.dlq.replays import Released
     from tieout.store.dead_letters import Selection
 
 commands = typer.Typer()
@@ -54,15 +64,13 @@ def list_(
     json: Json = False,
 ) -> None:
     """List held messages, grouped by cause."""
-    from tieout.pg.db import target_of
     from tieout.store import dead_letters
-    from tieout.twoway import pair
 
-    loaded, selection = load(config), _select(None, stream, key, cause, True)
-    with target_of(loaded) as target:
-        groups, lines = dead_letters.groups(target, selection), dead_letters.lines(target, selection, limit)
+    direction, selection = load(config), _select(None, stream, key, cause, True)
+    with target(direction) as db:
+        groups, lines = dead_letters.groups(db, selection), dead_letters.lines(db, selection, limit)
     if json:
-        print_json({"owner": loaded.owner, "causes": groups, "messages": lines})
+        print_json({"owner": direction.config.owner, "causes": groups, "messages": lines})
     elif not groups:
         say("No held message matches." if selection else "No message is held.")
     else:
@@ -80,7 +88,7 @@ def list_(
             f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, "
             "or tieout dlq replay --all"
         )
-    if not json and pair.back(loaded):
+    if not json and direction.back:
         say("The way back has a list of its own: tieout --back dlq list")
     finish(not groups)
 
@@ -96,14 +104,12 @@ def show(
     json: Json = False,
 ) -> None:
     """Show held messages whole, with cause and traceback. A filter shows its first 100."""
-    from tieout.pg.db import target_of
     from tieout.store import dead_letters
 
-    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
-    with target_of(loaded) as target:
+    direction, selection = load(config), _select(ids, stream, key, cause, everything)
+    with target(direction) as db:
         letters = [
-            dead_letters.letter(target, one)
-            for one in ids or [line.id for line in dead_letters.lines(target, selection, 100)]
+            dead_letters.letter(db, one) for one in ids or [line.id for line in dead_letters.lines(db, selection, 100)]
         ]
     if json:
         print_json(letters)
@@ -112,7 +118,7 @@ def show(
         facts = {
             "id": letter.id,
             "state": f"{letter.state}, since {letter.held_at:%Y-%m-%d %H:%M:%S %Z}",
-            "owner": loaded.owner,
+            "owner": direction.config.owner,
             "stream": f"{letter.stream} {letter.type or ''}",
             "key": letter.key,
             "event_id": letter.event_id,
@@ -150,24 +156,18 @@ def edit(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Correct dead letters: many with --set, or one as a whole, by default in $EDITOR. The original is kept."""
-    from tieout.ops.dlq import edits, replays
-    from tieout.pg.db import target_of
+    from tieout.ops.dlq.actions import Edit
     from tieout.store import dead_letters
 
-    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
+    direction, selection = load(config), _select(ids, stream, key, cause, everything)
     if sum(option is not None for option in (members, value, file)) > 1:
         raise ConfigError("Give only one of --set, --value and --file.")
-    with target_of(loaded) as target:
-        if members is not None:
-            rewrite = edits.set_members(members.encode(errors="replace"))
-        elif len(selection.ids) != 1:
-            raise ConfigError("A whole new value fits one message. Give one id, or change members of many with --set.")
-        else:
-            if value is None:
-                value = _read(file) if file else _in_editor(dead_letters.letter(target, selection.ids[0]).value or "")
-            rewrite = edits.replace_with(value.strip().encode(errors="replace"))
-        edited = counted(edits.edit(loaded, target, selection, rewrite, replays.actor(), dry_run=dry_run), "message")
-    say(f"Would edit {edited}." if dry_run else f"Edited {edited}. Next: tieout dlq replay")
+    if members is None and len(selection.ids) != 1:
+        raise ConfigError("A whole new value fits one message. Give one id, or change members of many with --set.")
+    if (text := value if members is None else members) is None:
+        with target(direction) as db:
+            text = _read(file) if file else _in_editor(dead_letters.letter(db, selection.ids[0]).value or "")
+    perform(direction, Edit(selection=selection, text=text, whole=members is None), dry_run=dry_run)
 
 
 def _read(file: Path) -> str:
@@ -199,38 +199,6 @@ def _in_editor(text: str) -> str:
         return _read(path)
 
 
-def _report(done: str, result: "Released", json: bool) -> None:
-    if json:
-        print_json(result)
-    elif result.still_held:
-        say(
-            f"{done} {counted(result.letters, 'message')}, but {result.still_held:,} failed or must still wait. "
-            "See why with: tieout dlq list",
-            "red",
-        )
-    else:
-        say(f"{done} {counted(result.letters, 'message')}.")
-    finish(not result.still_held)
-
-
-def _preview(config: "Config", selection: "Selection", verb: str, json: bool) -> None:
-    from tieout.ops.dlq import replays
-    from tieout.pg.db import target_of
-
-    with target_of(config) as target:
-        found = replays.preview(config, target, selection)
-    if json:
-        print_json(found)
-        return
-    say(
-        f"Would {verb} {counted(found.letters, 'dead letter')}, with {counted(found.waiting, 'message')} "
-        "waiting behind."
-    )
-    if found.superseded:
-        ids = " ".join(map(str, found.superseded[:50])) + (" …" if len(found.superseded) > 50 else "")
-        say(f"{len(found.superseded):,} are already superseded by a newer change, and would write nothing: {ids}")
-
-
 @dlq.command()
 def replay(
     ids: Ids = None,
@@ -243,14 +211,9 @@ def replay(
     json: Json = False,
 ) -> None:
     """Apply dead letters again, and then what waited behind them."""
-    from tieout.ops.dlq import replays
-    from tieout.runtime.handlers import load_app
+    from tieout.ops.dlq.actions import Replay
 
-    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
-    if dry_run:
-        _preview(loaded, selection, "replay", json)
-        return
-    _report("Replayed", replays.replay(loaded, load_app(loaded), selection, replays.actor()), json)
+    perform(load(config), Replay(selection=_select(ids, stream, key, cause, everything)), dry_run=dry_run, json=json)
 
 
 @dlq.command()
@@ -266,14 +229,12 @@ def discard(
     json: Json = False,
 ) -> None:
     """Give dead letters up, and apply what waited behind them."""
-    from tieout.ops.dlq import replays
-    from tieout.runtime.handlers import load_app
+    from tieout.ops.dlq.actions import Discard
 
-    loaded, selection = load(config), _select(ids, stream, key, cause, everything)
-    if dry_run:
-        _preview(loaded, selection, "discard", json)
-        return
-    _report("Discarded", replays.discard(loaded, load_app(loaded), selection, replays.actor(), reason), json)
+    action = Discard(selection=_select(ids, stream, key, cause, everything), reason=reason)
+    if not (dry_run or reason.strip()):
+        raise ConfigError("A discard needs a reason, for whoever reads the trail. Give one with --reason.")
+    perform(load(config), action, dry_run=dry_run, json=json)
 
 
 @dlq.command()
@@ -281,11 +242,10 @@ def trail(
     limit: Annotated[int, typer.Option(min=1, max=10**6)] = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show who edited, replayed or discarded what, newest first."""
-    from tieout.pg.db import target_of
     from tieout.store import dead_letters
 
-    with target_of(load(config)) as target:
-        steps = dead_letters.trail(target, limit)
+    with target(load(config)) as db:
+        steps = dead_letters.trail(db, limit)
     if json:
         print_json(steps)
     else:

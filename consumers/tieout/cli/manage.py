@@ -2,11 +2,12 @@
 
 import enum
 import os
+import threading
 from typing import Annotated
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, Yes, confirm, did, finish, load, print_json, say
+from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, DryRun, Json, Yes, finish, load, perform, print_json, say
 from tieout.model.errors import ConfigError, counted
 
 commands = typer.Typer()
@@ -62,12 +63,9 @@ def setup(
     ] = False,
 ) -> None:
     """Install triggers, replica tables, topics and the connector."""
-    from tieout.ops.setup.install import set_up
+    from tieout.ops.setup.actions import SetUpPipeline
 
-    loaded = load(config)
-    report = (lambda step: say(f"  would {step}")) if dry_run else did
-    set_up(loaded, report, skip or (), adopt or (), dry_run=dry_run, new_target=new_target)
-    say("Nothing was changed." if dry_run else f"{loaded.name} is set up. If no consumer is running yet: tieout run")
+    perform(load(config), SetUpPipeline(tuple(skip or ()), tuple(adopt or ()), new_target), dry_run=dry_run)
 
 
 @commands.command()
@@ -81,18 +79,9 @@ def teardown(
     ] = False,
 ) -> None:
     """Remove all that setup made, except the replica tables and the outbox."""
-    from tieout.ops.setup import teardown
-    from tieout.twoway import pair
+    from tieout.ops.setup.actions import TearDown
 
-    loaded = load(config)
-    lost = teardown.refuse_harm(loaded, skip or (), outbox=outbox, accept_loss=accept_loss)
-    confirm(f"Remove {loaded.name}, with its topics, inbox and ledger{lost and f', losing {lost}'}?", yes)
-    for direction in reversed(teardown.directions(loaded)):
-        with pair.from_behind(direction):
-            teardown.remove(direction, did, skip=skip or (), outbox=outbox)
-    say(f"{loaded.name} is removed.")
-    if loaded.installs and not outbox:
-        say("The outbox and tieout.emit stay. If the application does not use them: tieout teardown --outbox")
+    perform(load(config), TearDown(tuple(skip or ()), outbox, accept_loss), yes=yes)
 
 
 @commands.command()
@@ -100,29 +89,19 @@ def repartition(
     partitions: Annotated[int, typer.Argument(min=1, max=1024)], config: ConfigFile = DEFAULT_CONFIG
 ) -> None:
     """Add partitions without reordering any key."""
-    import threading
+    from tieout.ops.setup.actions import Repartition
+    from tieout.runtime.running import Pipeline
 
-    from tieout.ops.setup import topics
-    from tieout.runtime.pipeline import Pipeline
-
-    loaded = load(config)
-    with Pipeline(loaded, threading.Event()).someone_consuming():
-        topics.repartition(loaded, partitions, did)
+    with Pipeline(direction := load(config), threading.Event()).someone_consuming():
+        perform(direction, Repartition(partitions))
 
 
 @commands.command()
 def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
     """Handle all events again, to rebuild what handlers wrote."""
-    from tieout.ops.setup import topics
-    from tieout.runtime.handlers import load_app
+    from tieout.ops.setup.actions import Rewind
 
-    loaded = load(config)
-    if (app := load_app(loaded)).command_handlers or app.processes:
-        raise ConfigError("That would run this pipeline's commands again. Rebuild in a pipeline that only subscribes.")
-    confirm(f"Forget which events {loaded.name} has handled, so that its handlers run on all of them again?", yes)
-    for step in topics.rewind(loaded):
-        did(step)
-    say("Empty the tables that the handlers fill, then run: tieout run")
+    perform(load(config), Rewind(), yes=yes)
 
 
 @sql.command("install")
@@ -130,11 +109,8 @@ def rewind(config: ConfigFile = DEFAULT_CONFIG, yes: Yes = False) -> None:
 def sql_install(config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print the script that brings the source up to date."""
     from tieout.ops.setup import dba
-    from tieout.pg.db import source_of
 
-    loaded = load(config)
-    with source_of(loaded) as source:
-        print(dba.install(loaded, source), end="")
+    print(dba.install(load(config)), end="")
 
 
 @sql.command("uninstall")
@@ -142,22 +118,19 @@ def sql_uninstall(config: ConfigFile = DEFAULT_CONFIG, outbox: Outbox = False) -
     """Print the script that removes the pipeline from the source."""
     from tieout.ops.setup import dba
 
-    print(dba.uninstall(load(config), outbox=outbox), end="")
+    print(dba.uninstall(load(config).config, outbox=outbox), end="")
 
 
 @connector.command("print")
 def connector_print(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print its configuration, with secrets masked, for PUT /connectors/NAME/config."""
+    from tieout.capture import describe
     from tieout.capture.connector.settings import masked
-    from tieout.capture.connector.streams import streams_of
-    from tieout.capture.describe import from_source
     from tieout.pg.db import source_of
 
-    loaded = load(config)
-    with source_of(loaded) as source:
-        streams = streams_of(loaded, source, [(table.settings, table.shape) for table in from_source(loaded, source)])
-        if wal and not loaded.has_wal:
-            raise ConfigError('No table has capture = "wal", so there is no second connector. Leave out --wal.')
+    with source_of((direction := load(config)).config) as source:
+        if len(streams := describe.streams(direction, source)) <= wal:
+            raise ConfigError('There is no such connector. One needs [connect], and a second one capture = "wal".')
         print_json(masked(streams[wal].settings()))
 
 
@@ -166,7 +139,7 @@ def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json
     """Show its task's state."""
     from tieout.capture.connector.settings import connect_of
 
-    connect = connect_of(load(config), wal=wal)
+    connect = connect_of(load(config).config, wal=wal)
     status = connect.status()
     if json:
         print_json(status)
@@ -180,20 +153,6 @@ def connector_status(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG, json
 @connector.command("restart")
 def connector_steer(context: typer.Context, wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> None:
     """Do that, and wait for it. A paused connector is STOPPED: it leaves the source, whose slot holds WAL for it."""
-    from tieout.capture.connector.settings import connect_of
-    from tieout.guards import hazards, requirements
-    from tieout.pg.db import source_of
+    from tieout.ops.setup.actions import SteerConnector
 
-    loaded = load(config)
-    connect = connect_of(loaded, wal=wal)
-    if connect.settings() is None:
-        raise ConfigError(f"There is no connector {connect.name}. Run: tieout setup")
-    if context.info_name == "pause":
-        connect.stop()
-    else:
-        with source_of(loaded) as source:
-            requirements.refuse(hazards.of_streaming(loaded, source))
-        if context.info_name == "restart":
-            connect.stop()
-        connect.start()
-    say(f"{connect.name} is {connect.status().state}.")
+    perform(load(config), SteerConnector(str(context.info_name), wal))

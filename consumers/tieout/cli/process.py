@@ -5,9 +5,22 @@ from uuid import UUID
 
 import typer
 
-from tieout.cli.common import DEFAULT_CONFIG, ConfigFile, Json, Limit, finish, load, print_json, print_table, say
-from tieout.model.ages import ago
-from tieout.model.errors import ConfigError, counted
+from tieout.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    Json,
+    Limit,
+    finish,
+    load,
+    operations,
+    perform,
+    print_json,
+    print_table,
+    say,
+    target,
+)
+from tieout.model.errors import ConfigError
+from tieout.model.times import ago
 
 if TYPE_CHECKING:
     from tieout.store.processes import Line
@@ -42,11 +55,10 @@ def list_(
     json: Json = False,
 ) -> None:
     """List processes, with the step that each is in and why."""
-    from tieout.pg.db import target_of
     from tieout.store import processes
 
-    with target_of(load(config)) as target:
-        lines = processes.lines(target, state or (), key, limit)
+    with target(load(config)) as db:
+        lines = processes.lines(db, state or (), key, limit)
     if json:
         print_json(lines)
     elif lines:
@@ -61,11 +73,10 @@ def show(
     name: Annotated[str, typer.Argument(metavar="ID or KEY")], config: ConfigFile = DEFAULT_CONFIG, json: Json = False
 ) -> None:
     """Show one process: its steps, their results and its history."""
-    from tieout.pg.db import target_of
     from tieout.store import processes
 
-    with target_of(load(config)) as target:
-        one = processes.detail(target, name)
+    with target(load(config)) as db:
+        one = processes.detail(db, name)
     if json:
         print_json(one)
         return
@@ -87,32 +98,29 @@ def order(
     config: ConfigFile = DEFAULT_CONFIG,
     json: Json = False,
 ) -> None:
-    from tieout.ops import processes
-    from tieout.ops.dlq import replays
-    from tieout.pg.db import target_of
-    from tieout.store.processes import lines
+    from tieout.ops.processes import Order
+    from tieout.store import processes
 
-    loaded = load(config)
+    direction = load(config)
     if bool(names) == stuck:
         raise ConfigError("Which processes? Give ids or keys, or else --stuck.")
-    with target_of(loaded) as target:
-        names = names or [str(line.id) for line in lines(target, ["stuck"], limit=10**6)]
-    moved = (processes.retry if context.info_name == "retry" else processes.cancel)(loaded, names, replays.actor())
+    with target(direction) as db:
+        names = names or [str(line.id) for line in processes.lines(db, ["stuck"], limit=10**6)]
+    outcome = operations(direction).apply(Order(tuple(names), "retry" if context.info_name == "retry" else "cancel"))
     if json:
-        print_json(moved)
+        print_json(outcome.report)
     else:
-        _print_lines([*moved]) if moved else say("No process is stuck.")
-    finish(all(one.state != "stuck" for one in moved))
+        _print_lines(outcome.report) if outcome.report else say("No process is stuck.")
+    finish(outcome.good)
 
 
 @command.command("list")
 def list_commands(limit: Limit = 50, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """List the commands whose reply is overdue."""
-    from tieout.pg.db import target_of
     from tieout.store import commands as store
 
-    with target_of(load(config)) as target:
-        found = store.unanswered(target, limit)
+    with target(load(config)) as db:
+        found = store.unanswered(db, limit)
     if json:
         print_json(found)
     elif found:
@@ -131,10 +139,8 @@ def dismiss(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Stop waiting for a reply. The command is not taken back."""
-    from tieout.pg.db import target_of
-    from tieout.store import commands as store
+    from tieout.ops.processes import DismissCommands
 
     if bool(ids) == everything:
         raise ConfigError("Which commands? Give ids, or else --all.")
-    with target_of(load(config)) as target:
-        say(f"Dismissed {counted(store.dismiss(target, ids or ()), 'command')}.")
+    perform(load(config), DismissCommands(tuple(ids or ())))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
 from tieout.cli.common import print_table, say
-from tieout.model.ages import ago, span
 from tieout.model.errors import counted
 from tieout.model.messages import key_text, split_log_version
+from tieout.model.times import ago, span
 from tieout.ops.recovery.reconciliation import Report
 from tieout.ops.status import disk
 from tieout.ops.status.explain import Explanation, Image, Logged
@@ -29,6 +31,11 @@ def status(now: Status) -> None:
     if now.back:
         say(f"\n{now.back.name}, the way back:")
         _details(now.back)
+
+
+def status_json(now: Status) -> dict[str, object]:
+    problems = [{"key": one.key, "text": one.text, **msgspec.structs.asdict(one)} for one in now.problems]
+    return msgspec.structs.asdict(now) | {"problems": problems, "back": now.back and status_json(now.back)}
 
 
 def _details(now: Status) -> None:
@@ -72,6 +79,9 @@ def _details(now: Status) -> None:
     lines += [(f"poll of {p.table}", f"{span(p.age)} ago; last news {span(p.silence)} ago") for p in now.activity.polls]
     lines += [
         (f"sink {s.sink}", f"{s.calls:,} waiting, for up to {span(s.age)}. {s.error or ''}") for s in now.activity.sinks
+    ]
+    lines += [
+        (f"job {j.name}", f"failed {ago(j.failed_at)}: {j.error}") for j in now.jobs if j.is_failing and j.failed_at
     ]
     if now.activity.processes:
         lines.append(("processes", ", ".join(f"{count:,} {state}" for state, count in now.activity.processes.items())))
@@ -147,7 +157,7 @@ def _more(count: int, what: str) -> None:
         say(f"  …and {count - _SHOWN:,} more {what}; --json lists them.")
 
 
-def conclusion(report: Report, repair: bool) -> None:
+def conclusion(report: Report, repair: bool, command: str) -> None:
     if audit := report.outbox:
         if audit.missing:
             ids = ", ".join(map(str, audit.event_ids[:3])) + ("…" if audit.missing > 3 else "")
@@ -161,7 +171,7 @@ def conclusion(report: Report, repair: bool) -> None:
     if any(table.repaired for table in report.tables):
         undo = {t.table.endswith(" (back)"): t.run for t in report.tables if t.repaired}
         for back, run in undo.items():
-            say(f"To put those rows back: tieout {'--back ' * back}reconcile --undo {run}")
+            say(f"To put those rows back: {command}{' --back' * back} reconcile --undo {run}")
     elif not repair and (any(table.diverged for table in report.tables) or (audit and audit.missing)):
         say("To mend it: tieout reconcile --repair")
 

@@ -1,7 +1,7 @@
 """Commands that apply messages."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,18 +10,14 @@ from tieout.cli.common import (
     ConfigFile,
     DryRun,
     Json,
-    did,
     fail,
-    finish,
     load,
-    print_json,
+    operations,
+    perform,
     say,
     stop_on_signal,
 )
-from tieout.model.errors import ConfigError, counted
-
-if TYPE_CHECKING:
-    from tieout.ops.recovery.rederive import Redone
+from tieout.model.errors import ConfigError
 
 commands = typer.Typer()
 
@@ -40,7 +36,7 @@ def run(
     stop = stop_on_signal()
 
     from tieout.runtime import server
-    from tieout.runtime.pipeline import Pipeline
+    from tieout.runtime.running import Pipeline
 
     address = server.address(listen) if listen else None
     pipeline = Pipeline(load(config, service=not until_idle), stop)
@@ -60,33 +56,21 @@ def heal(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Recover from a lost slot, expired offsets or a restore."""
-    from tieout.guards import hazards, requirements
-    from tieout.ops.recovery.heal import heal
-    from tieout.runtime.handlers import load_app
-    from tieout.runtime.pipeline import Pipeline
-    from tieout.twoway import pair
+    from tieout.ops.recovery.actions import Heal
+    from tieout.runtime.running import Pipeline
 
-    loaded = load(config)
-    requirements.refuse(hazards.of_healing(loaded))
-    for direction in pair.both(loaded):
-        with pair.from_behind(direction):
-            heal(direction, load_app(direction), did, accept_loss=accept_loss)
-    if loaded.target and (problems := Pipeline(loaded, stop_on_signal()).run_until_idle()):
+    outcome = operations(direction := load(config)).apply(Heal(accept_loss))
+    if direction.config.target and (problems := Pipeline(direction, stop_on_signal()).run_until_idle()):
         fail("\n".join(problem.text for problem in problems), 1)
-    say(f"{loaded.name} is healed.")
+    say(outcome.text)
 
 
 @commands.command()
 def rederive(table: str, config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Rebuild a replica table from the ledger's raw images."""
-    from tieout.ops.recovery import rederive
-    from tieout.ops.setup import replicas
-    from tieout.pg.db import target_of
+    from tieout.ops.recovery.actions import Rederive
 
-    loaded = load(config)
-    with target_of(loaded) as target:
-        replicas.remap(loaded, target, table)
-    _report(rederive.rederive(loaded, table), "key", f"of {table} rederived", json)
+    perform(load(config), Rederive(table), json=json)
 
 
 @commands.command()
@@ -105,12 +89,11 @@ def rerun(
     json: Json = False,
 ) -> None:
     """Run a corrected handler again on kept events."""
-    from tieout.ops.recovery import rederive
-    from tieout.runtime.handlers import load_app
+    from tieout.ops.recovery.actions import Rerun
 
-    loaded, last = load(config), _moment(until or "9999-01-01")
-    result = rederive.rerun(loaded, load_app(loaded), aggregate, type, _moment(since), last, dry_run=dry_run)
-    _report(result, "event", f"{'would be ' if dry_run else ''}handled again", json)
+    perform(
+        load(config), Rerun(aggregate, type, _moment(since), _moment(until or "9999-01-01")), dry_run=dry_run, json=json
+    )
 
 
 def _moment(text: str) -> datetime:
@@ -119,13 +102,3 @@ def _moment(text: str) -> datetime:
     except ValueError:
         raise ConfigError(f"{text!r} is not a time. Write it as 2027-01-31 or 2027-01-31T09:00+02:00.") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-def _report(result: "Redone", noun: str, what: str, json: bool) -> None:
-    if json:
-        print_json(result)
-    else:
-        say(f"{counted(result.done, noun)} {what}" + (f"; {result.failed:,} failed:" if result.failed else "."))
-        for failure in result.failures:
-            say(f"  {failure}")
-    finish(not result.failed)

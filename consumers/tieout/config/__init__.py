@@ -9,7 +9,9 @@ from urllib.parse import parse_qsl, urlsplit
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct, field
 
-from tieout.model.tables import Settings, Shape, Table, duration, zone
+from tieout.config.kinds import LogSettings, TopicSettings
+from tieout.model.settings import Settings
+from tieout.model.times import duration, zone
 
 Scalar = str | int | float | bool
 Positive = typing.Annotated[int, Meta(ge=1)]
@@ -133,6 +135,13 @@ class Keep(Struct, frozen=True):
             raise ValueError("inbox must be at least 7d, and no less than outbox, or an event could run twice")
 
 
+class Sides(Struct, frozen=True):
+    """What messages call a direction's two databases: always what tieout.toml calls them."""
+
+    source: str = "source"
+    target: str = "target"
+
+
 class Config(Struct, frozen=True):
     name: str
     owner: str | None = None
@@ -156,6 +165,16 @@ class Config(Struct, frozen=True):
     loaded_from: str | None = None
     other_source: str | None = None  # source.dsn, if that is not PostgreSQL; `source` is then None
     is_back: bool = False  # this is the pipeline that carries two-way tables from the target to the source
+    sides: Sides = Sides()
+
+    @property
+    def command(self) -> str:
+        """How a command for this direction starts, unless it is one that covers both."""
+        return "tieout --back" if self.is_back else "tieout"
+
+    @property
+    def reads_envelopes(self) -> bool:
+        return self.has_wal or bool(self.foreign_topics)
 
     @property
     def partner(self) -> "Config":
@@ -206,21 +225,10 @@ class Config(Struct, frozen=True):
         return self.installs and not self.relays
 
     @property
-    def polled_topic(self) -> str:
-        return f"{self.name}.polled"
-
-    @property
-    def polled_topics(self) -> list[str]:
-        return [self.polled_topic] * (self.kafka is not None and any(t.kind == "poll" for t in self.tables.values()))
-
-    @property
-    def unmarked_topics(self) -> list[str]:
-        """Those with no heartbeat, whose end offsets are all that we know."""
-        return [*self.foreign_topics, *self.polled_topics]
-
-    @property
     def can_reconcile(self) -> bool:
-        return bool(self.target and (self.source or self.other_source or any(map(is_apart, self.tables.values()))))
+        return bool(
+            self.target and (self.source or self.other_source or any(t.has_own_source for t in self.tables.values()))
+        )
 
     @property
     def own_topics(self) -> list[str]:
@@ -233,7 +241,7 @@ class Config(Struct, frozen=True):
     @property
     def foreign_topics(self) -> list[str]:
         """Those that someone else's connector writes, with no markers in them."""
-        return [*self.outbox_topics, *(table.topic for table in self.tables.values() if table.topic)]
+        return [*self.outbox_topics, *(t.topic for t in self.tables.values() if isinstance(t, TopicSettings))]
 
     @property
     def wal_slot(self) -> str:
@@ -241,24 +249,7 @@ class Config(Struct, frozen=True):
 
     @property
     def has_wal(self) -> bool:
-        return any(table.kind == "wal" for table in self.tables.values())
-
-    def undo(self, run: int) -> str:
-        """The command that puts back what a run replaced."""
-        return f"tieout {'--back ' * self.is_back}reconcile --undo {run}"
-
-    def wal_topic(self, table: Shape) -> str:
-        """As Debezium names it."""
-        return re.sub(r"[^A-Za-z0-9._-]", "_", f"{self.name}.wal.{table}")
-
-    def topic_of(self, table: Table) -> str | None:
-        """The topic of a table that has one of its own."""
-        return self.wal_topic(table.source) if table.settings.kind == "wal" else table.settings.topic
-
-
-def is_apart(table: Settings) -> bool:
-    """Whether a table's rows come from somewhere other than source.dsn."""
-    return table.capture in ("file", "odata") or table.source is not None
+        return any(isinstance(table, LogSettings) for table in self.tables.values())
 
 
 def is_secret(setting: str) -> bool:

@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from tieout.config import Config, SourceSection, rules
+from tieout.config.kinds import PollSettings, settings_type
 from tieout.model.errors import ConfigError, nearest
-from tieout.model.tables import Settings
+from tieout.model.settings import Settings
 
-_NO_KEYS = ("folder", "loaded_from", "other_source", "is_back")
+_NO_KEYS = ("folder", "loaded_from", "other_source", "is_back", "sides")
 _LARGEST_FILE = 1_000_000
 
 
@@ -85,6 +86,7 @@ def _convert(section: Any, model: type[Any], where: str) -> Any:
     place = f"[{where}]" if where else "the top level"
     if not isinstance(section, dict):
         raise ConfigError(f"{where} must be a section: write {place} on a line of its own.")
+    model = settings_type(section, place) if model is Settings else model
     fields = {known.name: known.type for known in msgspec.structs.fields(model) if known.name not in _NO_KEYS}
     values = dict(section)
     for key, value in section.items():
@@ -96,8 +98,12 @@ def _convert(section: Any, model: type[Any], where: str) -> Any:
         for option in (fields[key], *typing.get_args(fields[key])):
             if isinstance(option, type(Struct)) and option is not Settings:
                 values[key] = _convert(value, option, inner)
+    tables = values.pop("tables", {}) if model is Config and isinstance(values.get("tables"), dict) else None
     try:
-        return msgspec.convert(values, model, strict=False)
+        converted = msgspec.convert(
+            values, model, strict=False
+        )  # it would turn each table's settings into the base class
+        return msgspec.structs.replace(converted, tables=tables) if tables else converted
     except msgspec.ValidationError as error:
         text = str(error).replace("$.", "").replace("Object missing", "Missing")
         raise ConfigError(f"In {place}: {text}.{_choices(text, fields)}") from None
@@ -112,9 +118,15 @@ def _choices(error: str, fields: dict[str, Any]) -> str:
 
 
 def _suggestion(key: str, fields: dict[str, Any], model: type[Any]) -> str:
-    if model is Settings and key == "owner":
+    is_table = issubclass(model, Settings)
+    if is_table and key in PollSettings.__struct_fields__:
+        return f' `{key}` is for a polled table. Set capture = "poll", or remove it.'
+    if is_table and key == "owner":
         return " Did you mean 'owners'? The pipeline's `owner` belongs at the top of the file."
     if model is not Config and key in Config.__struct_fields__:
         return " It belongs at the top of the file, above the first section."
-    dotted = ' For a table in a schema, quote its name: [tables."schema.table"].' if model is Settings else ""
-    return nearest(key, fields) or f" The keys here are {', '.join(fields)}.{dotted}"
+    dotted = ' For a table in a schema, quote its name: [tables."schema.table"].' if is_table else ""
+    return (
+        nearest(key, [*fields, *("topic", *PollSettings.__struct_fields__) * is_table])
+        or f" The keys here are {', '.join(fields)}.{dotted}"
+    )

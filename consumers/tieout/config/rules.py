@@ -3,10 +3,10 @@
 import re
 from urllib.parse import unquote, urlsplit
 
-from tieout.config import Config, is_apart, is_http, is_secret
-from tieout.kafka.schema_registry import shared_registry
+from tieout.config import Config, is_http, is_secret
+from tieout.config.kinds import TopicSettings
 from tieout.model.errors import ConfigError, hide
-from tieout.model.tables import Settings
+from tieout.model.settings import Settings
 
 # Setting -> (the only values allowed, what any other would do).
 _KAFKA_GUARDS = {
@@ -34,14 +34,17 @@ def hide_secrets(config: Config) -> None:
         hide(url)
     for secret in config.odata.secrets if config.odata else ():
         hide(secret)
-    own = config.connect.url if config.connect else None
-    for name, address in (("connect.url", own), ("topics.connect", config.topics.connect)):
-        if address is None:
-            continue
-        if not is_http(address):
-            raise ConfigError(f"{name} must look like http://host:8083.")
-        password = urlsplit(address).password
-        hide(password)
+    check_url("connect.url", config.connect.url if config.connect else None, 8083)
+    check_url("topics.connect", config.topics.connect, 8083)
+    check_url("registry.url", config.registry.url if config.registry else None, 8081)
+
+
+def check_url(setting: str, url: str | None, usual_port: int) -> None:
+    """It hides the password too."""
+    if url is not None:
+        if not is_http(url):
+            raise ConfigError(f"{setting} must look like http://host:{usual_port}.")
+        hide(password := urlsplit(url).password)
         hide(unquote(password or ""))
 
 
@@ -52,11 +55,13 @@ def check_name(name: str) -> str:
 
 
 def _check_table(config: Config, name: str, table: Settings) -> None:
-    if "*" in name and (table.topic or table.owners or is_apart(table) or config.other_source):
+    if "*" in name and (
+        isinstance(table, TopicSettings) or table.owners or table.has_own_source or config.other_source
+    ):
         raise ConfigError(f"{name!r} is a pattern, which this kind of table cannot be. Give each a section of its own.")
     if table.capture == "odata" and config.odata is None:
         raise ConfigError(f'[tables.{name}] is read by OData. Add [odata] with url = "https://...".')
-    if table.sink and table.kind != "poll":
+    if table.pushes:
         raise ConfigError(f"[tables.{name}] is written to directly. Remove `sink`, which is for a polled side.")
     if table.owners and any(other.owners and bool(other.sink) != bool(table.sink) for other in config.tables.values()):
         raise ConfigError("Some two-way tables have a `sink` and some have not. Give each kind a pipeline of its own.")
@@ -70,8 +75,10 @@ def check(config: Config) -> None:
     if config.name in config.subscribe:
         raise ConfigError("A pipeline reads its own events already. Remove its name from subscribe.")
     foreign = bool(config.subscribe or config.foreign_topics)
-    from_source = [table for table in config.tables.values() if not (table.topic or is_apart(table))]
-    captured = [table for table in from_source if table.kind != "poll"]
+    from_source = [
+        table for table in config.tables.values() if not (isinstance(table, TopicSettings) or table.has_own_source)
+    ]
+    captured = [table for table in from_source if table.installs]
     elsewhere = foreign or len(config.tables) > len(captured)
     if not (config.source or config.other_source) and (from_source or not elsewhere):
         raise ConfigError('There is nothing to read. Add [source] with dsn = "...", or subscribe = ["..."].')
@@ -90,8 +97,6 @@ def check(config: Config) -> None:
         raise ConfigError('The relay stands in for Debezium. Remove `relay`, or else [connect] and capture = "wal".')
     for name, table in config.tables.items():
         _check_table(config, name, table)
-    if config.registry:
-        shared_registry(config.registry.url)
     if config.kafka is not None and "bootstrap.servers" not in config.kafka:
         raise ConfigError('[kafka] lacks "bootstrap.servers" = "host:9092".')
     for name, value in (config.kafka or {}).items():

@@ -1,9 +1,13 @@
 """Finds the user's own code, by the "module:name" that tieout.toml gives."""
 
+import contextlib
 import importlib
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
+
+import psycopg
 
 from tieout.config import Config
 from tieout.model.errors import ConfigError, TieoutError, nearest
@@ -31,3 +35,14 @@ def load_object(config: Config, path: str, setting: str, default: str = "") -> A
 def describe_failure(error: BaseException, folder: str = "") -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)]
     return f"{type(error).__name__}{f' at {frames[-1].filename}:{frames[-1].lineno}' if frames else ''}: {error}"
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """A source of the user's can raise anything."""
+    try:
+        yield
+    except (TieoutError, psycopg.Error):
+        raise
+    except Exception as error:
+        raise TieoutError(f"The source of {name} failed: {describe_failure(error)}.") from error

@@ -1,1 +1,1 @@
-"""The web console: pages over the services in `admin`."""
+"""The web console: pages over the services in `ops`."""

@@ -1,13 +1,11 @@
 """The overview, the search, and the actions that have been started."""
 
-from collections.abc import Callable
-
 from flask import abort, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.console.actions import Outcome
 from tieout.console.tasks import Task
-from tieout.console.view import target, view
+from tieout.console.view import View, target, view
+from tieout.ops.operations import Action, Operations, Preview
 from tieout.ops.status import overview as summary
 from tieout.ops.status import search as finder
 
@@ -34,9 +32,16 @@ def search() -> ResponseReturnValue:
     return render_template("search.html", text=text, found=text and finder.search(target(), text), most=finder.MOST)
 
 
-def act(title: str, then: str, work: Callable[[], Outcome]) -> ResponseReturnValue:
-    """Start an action. One that is over quickly needs no page of its own."""
-    started = view().tasks.start(view().config.name, title, g.who, then, work, view().watcher.changed)
+def preview_of(action: Action) -> Preview:
+    """A page that shows it passes its `fingerprint` on, in the form that starts the action."""
+    view().require("target")
+    return Operations(view().direction, g.who).plan(action)
+
+
+def act(action: Action, then: str, pipeline: View | None = None) -> ResponseReturnValue:
+    """Start an action, and go to the page `then`. One that is over quickly needs no page of its own."""
+    name, fingerprint = (pipeline or view()).config.name, request.form.get("fingerprint")
+    started = view().tasks.start(name, action, fingerprint, g.who, then, view().watcher.changed)
     started.done.wait(_PATIENCE_SECONDS)
     return _move_on(started) or redirect(url_for(".task", number=started.id), 303)
 

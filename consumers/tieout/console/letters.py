@@ -1,17 +1,17 @@
 """The pages of dead letters."""
 
-from functools import partial
 from typing import Any
 
 import msgspec
-from flask import g, render_template, request, url_for
+from flask import render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.console import actions, text
-from tieout.console.home import act, as_id, chosen, number
+from tieout.console import text
+from tieout.console.home import act, as_id, chosen, number, preview_of
 from tieout.console.view import target, view
-from tieout.model.errors import ConfigError, counted, redact
-from tieout.ops.dlq import edits, replays
+from tieout.model.errors import ConfigError, redact
+from tieout.ops.dlq import edits
+from tieout.ops.dlq.actions import Discard, Edit, Replay
 from tieout.ops.status import search as finder
 from tieout.store import dead_letters, registry
 
@@ -82,70 +82,59 @@ def letter(held_id: int) -> ResponseReturnValue:
 
 
 def _review(verb: str, selection: dead_letters.Selection, **values: Any) -> str:
-    preview = replays.preview(view().config, target(), selection, _MOST_CHECKED)
+    preview = preview_of(Replay(selection=selection, most_checked=_MOST_CHECKED))  # all three verbs choose alike
     first = tuple(dead_letters.selected(target(), selection, _SAMPLE)[:_SAMPLE])
     return render_template(
         "edit.html" if verb == "Edit" else "review.html",
         verb=verb,
         selection=selection,
         link=_link(selection),
-        preview=preview,
+        preview=preview.report,
+        fingerprint=preview.fingerprint,
         checked=_MOST_CHECKED,
         lines=dead_letters.lines(target(), dead_letters.Selection(first), len(first)),
         **values,
     )
 
 
-def _title(verb: str, selection: dead_letters.Selection) -> str:
-    if len(selection.ids) == 1:
-        return f"{verb} letter {selection.ids[0]}"
-    if selection.ids:
-        return f"{verb} {counted(len(selection.ids), 'letter')}, from {min(selection.ids)}"
-    whose = f" of {selection.stream}" if selection.stream else ""
-    return f"{verb} the letters{whose}: {selection.cause}" if selection.cause else f"{verb} every letter{whose}"
-
-
 def replay() -> ResponseReturnValue:
-    selection = _selection()
     if request.method != "POST":
-        return _review("Replay", selection)
-    work = partial(actions.replay, view().config, selection, g.who)
-    return act(_title("Replay", selection), url_for(".letters"), work)
+        return _review("Replay", _selection())
+    return act(Replay(selection=_selection(), most_checked=0), url_for(".letters"))
 
 
 def discard() -> ResponseReturnValue:
-    selection, reason = _selection(), request.form.get("reason", "").strip()
+    action = Discard(selection=_selection(), most_checked=0, reason=request.form.get("reason", "").strip())
     if request.method != "POST":
-        return _review("Discard", selection)
-    if not 0 < len(reason) <= 500:
-        error = "A discard needs a reason of up to 500 characters, for whoever reads the trail."
-        return _review("Discard", selection, error=error), 400
-    work = partial(actions.discard, view().config, selection, g.who, reason)
-    return act(_title("Discard", selection), url_for(".letters"), work)
+        return _review("Discard", action.selection)
+    try:
+        action.require_reason()
+    except ConfigError as error:
+        return _review("Discard", action.selection, error=str(error)), 400
+    return act(action, url_for(".letters"))
 
 
 def edit() -> ResponseReturnValue:
-    selection, config = _selection(), view().config
+    selection, step = _selection(), request.form.get("step")
     one = dead_letters.letter(target(), selection.ids[0]) if len(selection.ids) == 1 else None
-    value = (one and one.value) or ""
     if request.method != "POST":
+        value = (one and one.value) or ""
         whole = one is not None and redact(value) == value  # a masked secret must not be saved in place of the real one
-        return _review("Edit", selection, change=actions.Edit(text.indented(value) if whole else "", whole))
-    change = actions.Edit(request.form.get("text", "").replace("\r\n", "\n").strip(), "whole" in request.form)
+        return _review(
+            "Edit", selection, change=Edit(selection=selection, text=text.indented(value) * whole, whole=whole)
+        )
+    given = request.form.get("text", "").replace("\r\n", "\n").strip()
+    change = Edit(
+        selection=selection, most_checked=0, text=given, whole="whole" in request.form, then_replay=step == "replay"
+    )
     try:
-        if change.whole and one is None:
-            raise ConfigError("A whole new value fits one message. Set members of many instead.")
-        sample = edits.sample(config, target(), selection, change.rewrite(), _SAMPLE)
+        sample = list(edits.rewritten(view().direction, target(), selection, change.rewrite(), _SAMPLE))
     except ConfigError as error:
         return _review("Edit", selection, change=change, error=str(error)), 400
-    step = request.form.get("step")
     if step not in ("save", "replay"):
         diffs = {edited.id: text.changes(edited.before, edited.after) for edited in sample}
         return _review("Edit", selection, change=change, diffs=diffs)
-    then = url_for(".letter", held_id=one.id) if one and step == "save" else url_for(".letters")
-    return act(
-        _title("Edit", selection), then, partial(actions.edit, config, selection, g.who, change, step == "replay")
-    )
+    return act(change, url_for(".letter", held_id=one.id) if one and step == "save" else url_for(".letters"))
 
 
 def trail() -> ResponseReturnValue:

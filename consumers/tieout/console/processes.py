@@ -1,15 +1,14 @@
 """The pages of processes, and of commands that nobody has answered."""
 
-from functools import partial
+from typing import Literal
 from uuid import UUID
 
-from flask import abort, g, render_template, request, url_for
+from flask import abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.console import actions
 from tieout.console.home import act, chosen, number
-from tieout.console.view import target, view
-from tieout.stack import service
+from tieout.console.view import target
+from tieout.ops.processes import DismissCommands, Order
 from tieout.store import commands
 from tieout.store import processes as stored
 from tieout.store.processes import ENDED
@@ -47,15 +46,13 @@ def _ids() -> list[UUID]:
         abort(400, "That is not an id. Choose from the list.")
 
 
-def order(verb: str) -> ResponseReturnValue:
-    ids = [str(one) for one in _ids()]
-    what = f"process {ids[0]}" if len(ids) == 1 else f"{len(ids):,} processes, from {ids[0]}"
-    then = url_for(".process", name=ids[0]) if len(ids) == 1 else url_for(".processes")
-    return act(f"{verb.title()} {what}", then, partial(actions.order, view().config, ids, verb == "retry", g.who))
+def order(verb: Literal["retry", "cancel"]) -> ResponseReturnValue:
+    ids = tuple(map(str, _ids()))
+    return act(Order(ids, verb), url_for(".process", name=ids[0]) if len(ids) == 1 else url_for(".processes"))
 
 
 def dismiss() -> ResponseReturnValue:
-    return act("Dismiss overdue commands", url_for(".processes"), partial(actions.dismiss, view().config, _ids()))
+    return act(DismissCommands(tuple(_ids())), url_for(".processes"))
 
 
 ROUTES = [

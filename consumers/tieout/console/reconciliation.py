@@ -6,10 +6,10 @@ import msgspec
 from flask import abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from tieout.console import actions
-from tieout.console.home import act, number
+from tieout.console.home import act, number, preview_of
 from tieout.console.view import target, view
 from tieout.model.errors import ConfigError, Outage
+from tieout.ops.recovery.actions import Reconcile, UndoRepair
 from tieout.ops.status import explain, heatmap
 from tieout.reconcile.table import Request
 from tieout.store import registry, repairs, state, verdicts
@@ -44,7 +44,7 @@ def table() -> ResponseReturnValue:
     try:
         if label:
             view().require("source")
-        differences = heatmap.in_bucket(view().config, db, verdict, label) if label else verdict.differences
+        differences = heatmap.in_bucket(view().direction, db, verdict, label) if label else verdict.differences
     except Outage as error:
         differences, away = verdict.differences, str(error)
     return page(
@@ -68,39 +68,35 @@ def _label() -> list[str | None]:
 def row() -> ResponseReturnValue:
     view().require("source", "target")
     name, key = request.args.get("table", ""), request.args.getlist("key")
-    found = explain.explain(view().config, name, key, register=False)  # looking must write nothing
+    found = explain.explain(view().direction, name, key, register=False)  # looking must write nothing
     return render_template("row.html", found=found)
 
 
 def compare() -> ResponseReturnValue:
-    return _run("Reconcile", Request(full="full" in request.form))
+    return _run(Request(full="full" in request.form))
 
 
 def repair() -> ResponseReturnValue:
     if request.method == "POST":
-        return _run("Repair", Request(True, "full" in request.form, mass_change="mass_change" in request.form))
+        return _run(Request(True, "full" in request.form, mass_change="mass_change" in request.form))
     name = request.args.get("table")
-    latest = verdicts.latest(target()) if target().exists() else {}
-    return render_template(
-        "repair.html",
-        name=name,
-        latest=[verdict for verdict in latest.values() if name in (None, verdict.table)],
-        shared=[one for one, settings in view().config.tables.items() if settings.owners and name in (None, one)],
+    shared = [one for one, settings in view().config.tables.items() if settings.owners and name in (None, one)]
+    latest = preview_of(Reconcile((name,) if name else (), Request(True))).report
+    return render_template("repair.html", name=name, latest=latest, shared=shared)
+
+
+def _run(asked: Request) -> ResponseReturnValue:
+    name = request.values.get("table")
+    return act(
+        Reconcile((name,) if name else (), asked), url_for(".table", table=name) if name else url_for(".reconciliation")
     )
 
 
-def _run(verb: str, asked: Request) -> ResponseReturnValue:
-    name = request.values.get("table")
-    then = url_for(".table", table=name) if name else url_for(".reconciliation")
-    work = partial(actions.compare, view().config, [name] if name else [], asked)
-    return act(f"{verb} {name or 'every table'}", then, work)
-
-
 def undo() -> ResponseReturnValue:
-    run = number("run") or abort(400, "Which run? Choose it from a table's chart.")
+    action = UndoRepair(number("run") or abort(400, "Which run? Choose it from a table's chart."))
     if request.method != "POST":
-        return render_template("undo.html", run=run)
-    return act(f"Undo run {run}", url_for(".reconciliation"), partial(actions.undo, view().config, run))
+        return render_template("undo.html", run=action.run, preview=preview_of(action))
+    return act(action, url_for(".reconciliation"))
 
 
 ROUTES = [

@@ -14,25 +14,24 @@ from flask_wtf.csrf import CSRFError
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
-from tieout.config import Config
 from tieout.console import conflicts, guard, home, letters, processes, reconciliation, text
 from tieout.console.options import Options
 from tieout.console.tasks import Tasks
 from tieout.console.view import View, Watcher
 from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.retry import is_outage, summary
-from tieout.twoway import pair
+from tieout.pipeline.direction import Direction
 
 _THREADS = 8
 
 
 @contextlib.contextmanager
-def serving(config: Config, options: Options) -> Iterator[None]:
-    if config.is_back:
+def serving(forward: Direction, options: Options) -> Iterator[None]:
+    if forward.config.is_back:
         raise ConfigError("The console shows both directions. Leave out --back.")
     host, port = options.listen
-    watcher, tasks = Watcher(config), Tasks(options.config_file, config)
-    views = {direction.name: View(direction, watcher, tasks) for direction in pair.both(config)}
+    watcher, tasks = Watcher(forward), Tasks(options.config_file, forward.config)
+    views = {direction.config.name: View(direction, watcher, tasks) for direction in forward.both}
     try:
         listener = socket.create_server(options.listen, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -8,16 +8,18 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import msgspec
 import psycopg
 
+from tieout import plan
 from tieout.config import Config
-from tieout.config import file as configuration
-from tieout.console.actions import Outcome
 from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.retry import summary
+from tieout.ops.operations import Action, Operations, Outcome
 from tieout.telemetry import logs
 
 log = logging.getLogger(__name__)
@@ -49,8 +51,9 @@ class Tasks:
         return [task for task in self.all if task.outcome is None]
 
     def start(
-        self, pipeline: str, title: str, who: str, then: str, work: Callable[[], Outcome], ended: Callable[[], None]
+        self, pipeline: str, action: Action, fingerprint: str | None, who: str, then: str, ended: Callable[[], None]
     ) -> Task:
+        title, work = action.title, partial(_perform, *self._started_with, pipeline, who, action, fingerprint)
         with self._lock:
             running = self.running()
             if any((task.pipeline, task.title) == (pipeline, title) for task in running):
@@ -63,16 +66,16 @@ class Tasks:
         threading.Thread(target=self._see_through, args=[task, work, ended], name="task", daemon=True).start()
         return task
 
-    def _see_through(self, task: Task, work: Callable[[], Outcome], ended: Callable[[], None]) -> None:
+    def _see_through(self, task: Task, work: Callable[[Connection], None], ended: Callable[[], None]) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_perform, args=[*self._started_with, work, theirs], daemon=True)
+        process = context.Process(target=work, args=[theirs], daemon=True)
         try:
             with theirs:
                 process.start()
             outcome = ours.recv()
         except (EOFError, OSError):
-            outcome = Outcome(False, "Its process ended early. See the console's log, and try again.")
+            outcome = Outcome("Its process ended early. See the console's log, and try again.", good=False)
         ours.close()
         ended()
         task.outcome = outcome
@@ -81,18 +84,27 @@ class Tasks:
             process.join()
 
 
-def _perform(config_file: Path, config: Config, work: Callable[[], Outcome], result: Connection) -> None:
+def _perform(
+    config_file: Path,
+    config: Config,
+    pipeline: str,
+    who: str,
+    action: Action,
+    fingerprint: str | None,
+    result: Connection,
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console ends it
     logs.configure(service=True)
     try:
-        if configuration.load(config_file) != config:  # loading it also tells this process which secrets to hide
+        if (forward := plan.load(config_file)).config != config:  # which also tells this process what secrets to hide
             raise ConfigError(f"{config_file.name} has changed, so nothing was done. Restart the console.")
-        outcome = work()
+        direction = next(one for one in forward.both if one.config.name == pipeline)
+        outcome = msgspec.structs.replace(Operations(direction, who).apply(action, fingerprint), report=None)
     except TieoutError as error:
-        outcome = Outcome(False, str(error))
+        outcome = Outcome(str(error), good=False)
     except psycopg.Error as error:
-        outcome = Outcome(False, f"PostgreSQL says: {summary(error)}. Check it with: tieout doctor")
+        outcome = Outcome(f"PostgreSQL says: {summary(error)}. Check it with: tieout doctor", good=False)
     except Exception as error:
         log.exception("An action failed")
-        outcome = Outcome(False, f"It failed with {type(error).__name__}. See the console's log.")
+        outcome = Outcome(f"It failed with {type(error).__name__}. See the console's log.", good=False)
     result.send(outcome)

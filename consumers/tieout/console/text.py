@@ -10,9 +10,9 @@ from flask import Flask
 from markupsafe import Markup, escape
 from rich.filesize import decimal
 
-from tieout.model.ages import ago, span
 from tieout.model.errors import counted, redact
 from tieout.model.messages import key_text
+from tieout.model.times import ago, span
 from tieout.telemetry.logs import printable
 
 _LONGEST_INDENTED = 20_000

@@ -17,7 +17,7 @@ from tieout.ops.status import overview
 from tieout.ops.status.inspector import Inspector
 from tieout.ops.status.report import Status
 from tieout.pg.db import Database, target_of
-from tieout.twoway import pair
+from tieout.pipeline.direction import Direction
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 0.15
 _PAGES = {"statement_timeout": "15s", "plan_cache_mode": "force_custom_plan", "work_mem": "32MB"}
 
 
-class Look(Struct):
+class Reading(Struct):
     status: Status
     lags: dict[str, overview.Lag]
     began: float
@@ -44,9 +44,9 @@ class Look(Struct):
 class Watcher:
     """Gathers the status of a pipeline, which includes that of its way back."""
 
-    def __init__(self, config: Config) -> None:
-        self.looks: dict[str, Look] = {}
-        self._inspector = Inspector(config)
+    def __init__(self, direction: Direction) -> None:
+        self.looks: dict[str, Reading] = {}
+        self._inspector = Inspector(direction)
         self._wake, self._current = threading.Event(), threading.Event()
         self._closed = False
 
@@ -79,28 +79,32 @@ class Watcher:
 
     def _gather(self) -> None:
         began, now = time.monotonic(), self._inspector.status()
-        for config, status in zip(pair.both(self._inspector.config), filter(None, (now, now.back)), strict=True):
-            look = Look(status, {}, began)
+        for direction, status in zip(self._inspector.direction.both, filter(None, (now, now.back)), strict=True):
+            look = Reading(status, {}, began)
             if status.tables and status.partitions:
-                with contextlib.suppress(TieoutError, psycopg.Error), target_of(config) as db:
-                    look.lags = overview.table_lags(config, db, status)
-            self.looks[config.name] = look
+                with contextlib.suppress(TieoutError, psycopg.Error), target_of(direction.config) as db:
+                    look.lags = overview.table_lags(direction, db, status)
+            self.looks[direction.config.name] = look
 
 
 class View(Struct):
-    config: Config
+    direction: Direction
     watcher: Watcher
     tasks: Tasks
 
     @property
-    def look(self) -> Look | None:
+    def config(self) -> Config:
+        return self.direction.config
+
+    @property
+    def look(self) -> Reading | None:
         return self.watcher.looks.get(self.config.name)
 
     def require(self, *services: str) -> None:
         """Fail at once, where a connection might take ten seconds to."""
         for service in services:
             if (look := self.look) and not look.status.reachable.get(service, True):
-                causes = (problem.text for problem in look.status.problems if problem.key == service)
+                causes = (problem.text for problem in look.status.problems if problem.code == service)
                 raise Outage(next(causes, f"The {service} does not answer. Check it with: tieout doctor"))
 
 

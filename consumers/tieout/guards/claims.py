@@ -51,7 +51,8 @@ def loop(config: Config, source: Database, target: Database, table: Table) -> st
         if opposite and neighbours.source_database(source.beside(claim.schema)) == identity.of(target):
             return (
                 f"The pipeline {claim.pipeline} copies {table.target} the opposite way, so this would overwrite its "
-                "source. Check that source.dsn and target.dsn are not swapped. If they are right, cut the table over "
+                f"source. Check that {source.side}.dsn and {target.side}.dsn are not swapped. If they are right, "
+                "cut the table over "
                 "in that pipeline first, or take it out."
             )
     return None

@@ -4,7 +4,7 @@ import psycopg
 
 from tieout.config import Config
 from tieout.model.errors import ConfigError
-from tieout.pg import catalog
+from tieout.pg import catalog, slots
 from tieout.pg.db import Database, quote
 from tieout.store import ddl, installation
 
@@ -22,13 +22,13 @@ def find(config: Config, source: Database, target: Database) -> list[str]:
 
 def _is_copy(config: Config, source: Database, target: Database, schema: str) -> bool:
     original, slot = source.beside(schema), _pipeline(schema).slot
-    if installation.slot_status(target, slot):
+    if slots.slot_status(target, slot):
         return False
     if (
         ids := installation.ids(target.beside(schema))
     ) == []:  # a dump of the schema alone leaves out the row with its id
         return True
-    lives_in_source = schema == config.capture_schema or installation.slot_status(source, slot)
+    lives_in_source = schema == config.capture_schema or slots.slot_status(source, slot)
     if not (lives_in_source and original.exists()) or catalog.is_one_database(source, target):
         return False
     return ids is None or ids == installation.ids(original)

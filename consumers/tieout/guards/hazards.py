@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 
 from tieout.config import Config
 from tieout.pg import slots
-from tieout.pg.db import Database, quote, source_of
-from tieout.twoway import pair
+from tieout.pg.db import Database, quote
 
 
 def of_source(config: Config, source: Database) -> Iterator[str]:
@@ -22,28 +21,21 @@ def of_target(config: Config, target: Database) -> Iterator[str]:
         yield from _publications(target, config.target.filtered_publications)
 
 
-def of_healing(config: Config) -> Iterator[str]:
-    """Healing starts the connectors, and makes our tables again only if the source has lost them."""
-    for direction in pair.both(config):
-        if direction.installs:
-            with pair.from_behind(direction), source_of(direction) as source:
-                found = list((of_streaming if source.exists() else of_source)(direction, source))
-            yield from map(pair.reworded, found) if direction.is_back else found
-
-
 def of_streaming(config: Config, source: Database) -> Iterator[str]:
     """Why no connector may, or can, read the source's log now."""
     if not config.has_connector:
         return
     if names := slots.standby_names_that_take_us(source):
         yield (
-            f"The source has synchronous_standby_names = '{names}', which would take the connector for a synchronous "
+            f"The {source.side} has synchronous_standby_names = '{names}', "
+            "which would take the connector for a synchronous "
             "standby and make every commit wait for it, so the connector stays away. Name the real standbys there, "
             "by their application_name, and reload. Then run: tieout setup"
         )
     for slot in slots.absent_standbys(source):
         yield (
-            f"The source's synchronized_standby_slots names {slot}, which no standby is reading, and PostgreSQL sends "
+            f"The {source.side}'s synchronized_standby_slots names {slot}, which no standby is reading, "
+            "and PostgreSQL sends "
             "the connector nothing that this slot has not confirmed. Start that standby, or take it out of the setting."
         )
 

@@ -8,12 +8,13 @@ import itertools
 from datetime import datetime
 
 from tieout.config import Config
+from tieout.guards import identity
 from tieout.kafka import sample
 from tieout.kafka.records import decode
 from tieout.model.messages import Change, RawEvent
 from tieout.model.retry import wait_until
 from tieout.pg.db import Database
-from tieout.store import beats, changelog, markers, outbox
+from tieout.store import beats, changelog, installation, markers, outbox, progress, state
 from tieout.store.markers import Marker
 
 _COMMIT_SECONDS = 3  # the log can be read a moment before other sessions see the commit
@@ -63,3 +64,17 @@ def forget(source: Database, target: Database) -> None:
     """Go on from the source as it is. Markers from before now may still be in Kafka, and prove nothing."""
     beats.forget(source)
     markers.clear(target)
+
+
+def why_rewound(config: Config, source: Database, target: Database) -> str | None:
+    """Why the source cannot have the history that the target has followed, if it cannot."""
+    known = state.read(target).source
+    rows = [row for row in progress.read(target) if row.topic in config.own_topics]  # first: the source moves on
+    health = installation.health(source)
+    if health is None:
+        return f"The {source.side} has lost this pipeline's changelog and triggers."
+    if (known and known != health.identity) or identity.is_replaced(config, source, target):
+        return f"The {source.side} has been restored, promoted or replaced."
+    if any(row.version > health.version or row.fence > health.fence for row in rows) or is_lost(config, source, target):
+        return f"The {source.side} has gone back in time, as after a restore, so new changes would lose to old ones."
+    return None

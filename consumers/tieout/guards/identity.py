@@ -12,7 +12,7 @@ _DATABASE = """
 select concat((pg_control_system()).system_identifier, '/', oid), pg_snapshot_xmax(pg_current_snapshot())::text::bigint
 from pg_database where datname = current_database()
 """
-_HEAL = "Check source.dsn. If the source has moved or been restored, run: tieout heal"
+_HEAL = "Check {0}.dsn. If the {0} has moved or been restored, run: tieout heal"
 
 
 class WrongSource(ConfigError):
@@ -41,10 +41,15 @@ def is_replaced(config: Config, source: Database, target: Database) -> bool:
 
 def require_source(config: Config, source: Database, target: Database) -> None:
     if is_replaced(config, source, target):
-        raise WrongSource(f"The source is not the database that {config.name!r} has been reading. {_HEAL}")
+        raise WrongSource(
+            f"The {source.side} is not the database that {config.name!r} has been reading. {_HEAL.format(source.side)}"
+        )
     # The target is read first, since the source only moves ahead. With capture, `history` knows better.
     if config.source and not config.installs and (state.read(target).source_xid or 0) > _identify(config, source)[1]:
-        raise WrongSource(f"The source is behind where {config.name!r} last saw it, as an old copy would be. {_HEAL}")
+        raise WrongSource(
+            f"The {source.side} is behind where {config.name!r} last saw it, as an old copy would be. "
+            f"{_HEAL.format(source.side)}"
+        )
 
 
 def remember_source(config: Config, source: Database, target: Database) -> None:
@@ -72,7 +77,7 @@ def is_other_target(config: Config, source: Database, target: Database) -> bool:
 def require_target(config: Config, source: Database, target: Database) -> None:
     if is_other_target(config, source, target):
         raise ConfigError(
-            f"The target is not the database that {config.name!r} has been filling. Check target.dsn. "
+            f"The {target.side} is not the database that {config.name!r} has been filling. Check {target.side}.dsn. "
             "To fill this one instead, run: tieout setup --new-target"
         )
 

@@ -19,7 +19,7 @@ def require_untouched(target: Database, old: Table, new: Table) -> None:
         unset = f"(select {value} from {table} limit 1)" if column.has_default else "null"
         if target.value(f"select exists (select from {table} where {value} is distinct from {unset})"):
             raise ConfigError(
-                f"{new.name} has a new column {column.name} in the source, which would overwrite the values in "
+                f"{new.name} has a new column {column.name}, which would overwrite the values in "
                 f"{new.target}.{column.name}. Rename that column, or `exclude` the new one, and run `tieout setup`. "
                 f"To give those values up: tieout setup --adopt {new.name}"
             )

@@ -11,7 +11,7 @@ from tieout.handlers.emit import encode, new_id, traceparent
 from tieout.handlers.handler import Handler, Schema
 from tieout.model.errors import ConfigError, Drift, TieoutError
 from tieout.model.messages import RawEvent
-from tieout.model.tables import duration
+from tieout.model.times import duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from fastavro.read import LOGICAL_READERS
 
-from tieout.capture.debezium import literals
 from tieout.kafka import avro
 from tieout.model.errors import BadMessage, ConfigError
 from tieout.model.messages import Headers
+from tieout.pg import literals
 
 _SCHEMAS_KEPT = 256
 _encode = msgspec.json.Encoder(decimal_format="number").encode

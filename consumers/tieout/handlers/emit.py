@@ -14,7 +14,7 @@ import msgspec
 
 from tieout.model.errors import TieoutError
 from tieout.model.messages import Route
-from tieout.model.tables import duration
+from tieout.model.times import duration
 from tieout.store.outbox_insert import COLUMNS, insert_statement
 
 T = TypeVar("T")

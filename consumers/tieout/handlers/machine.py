@@ -10,7 +10,7 @@ from tieout.handlers.app import Process, Run, Step
 from tieout.handlers.emit import encode, new_id
 from tieout.handlers.receivers import refusal_in
 from tieout.model.messages import Route
-from tieout.model.tables import duration
+from tieout.model.times import duration
 from tieout.store.outbox import Outgoing
 from tieout.store.processes import Instance, Sent
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 import msgspec
 
-from tieout.config import Config
 from tieout.handlers import receivers
 from tieout.handlers.app import Process
 from tieout.handlers.emit import encode, new_id, process_receiver, traceparent
@@ -19,6 +18,7 @@ from tieout.model.errors import BadMessage
 from tieout.model.messages import RawEvent, Route
 from tieout.pg.db import Connection, Database
 from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.store import beats, outbox, processes
 from tieout.store.processes import ENDED, Instance
 
@@ -93,11 +93,12 @@ def tell(
     outbox.add(db, messages)
 
 
-def fire_timeouts(config: Config, source: Database, target: Database, stop: threading.Event) -> None:
+def fire_timeouts(direction: Direction, stop: threading.Event, source: Database, target: Database) -> None:
     """An answer that is in Kafka is not late, however far behind we are. So catch up first."""
+    config = direction.config
     if moment := processes.overdue_now(target):
-        ends = fence.foreign_ends(config, config.subscribed_topics)
-        fence.wait(config, target, beats.fence(source), stop, ends=ends, expect_consumer=True)
+        ends = fence.ends_of(config, config.subscribed_topics)
+        fence.wait(direction, target, beats.fence(source), stop, ends=ends, expect_consumer=True)
         while not stop.is_set():
             with target.transaction():
                 tell(target, config.name, overdue := processes.take_overdue(target, moment, _TIMEOUTS), "timeout")

@@ -8,19 +8,23 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec import Struct
 from psycopg.pq import TransactionStatus
 
-from tieout.apply.changes import HALTED
+from tieout.apply.applier import Applier
+from tieout.apply.batch import Batch
 from tieout.apply.failures import dead_letter
-from tieout.apply.transaction import Transaction
+from tieout.apply.transaction import Transaction, TransactionEnded
+from tieout.apply.writer import HALTED
 from tieout.config import Config
 from tieout.handlers.app import App
 from tieout.handlers.handler import Handler
 from tieout.kafka.schema_registry import shared_registry
-from tieout.model.errors import BadMessage, Drift, Outage
-from tieout.model.messages import Change, RawEvent
+from tieout.model.errors import BadMessage, Drift, Outage, forget_frames
+from tieout.model.messages import Change, RawEvent, held_as
 from tieout.model.retry import is_outage
+from tieout.pipeline.direction import Direction
 from tieout.store import held, inbox, situation
 from tieout.store.held import Hold
 
@@ -39,10 +43,6 @@ _WAITING = "It waits behind an earlier message of its key"
 _TOO_OLD = "The event is older than the inbox remembers, so it may have been handled. Replay it if it has not"
 
 
-class TransactionEnded(Exception):
-    """A handler ended the transaction. The batch must start again, with the precaution that has been noted."""
-
-
 class _Call(Struct, gc=False):
     message: Any
     handler: Handler
@@ -50,6 +50,24 @@ class _Call(Struct, gc=False):
     line: Line
     place: Place
     failures: int = 0
+
+
+def applier_for(direction: Direction, app: App) -> Applier:
+    """One that runs the app's handlers in each batch's transaction."""
+
+    def handle(tx: Transaction, batch: Batch) -> None:
+        # Only what the stream brought is a change to a handler; a row that was loaded or repaired is not.
+        wanted = app.change_handlers
+        tables = [name for name in batch.changes if name in tx.floors and (name in wanted or tx.mode == "release")]
+        changes = [
+            c for name in tables for c in batch.changes[name] if c.at and (name in wanted or held_as(c.record).is_owed)
+        ]
+        if changes or batch.events:
+            if batch.tables:
+                situation.plan_freely(tx.db)
+            HandlerRunner(tx, app, direction.config).run([*changes, *batch.events])
+
+    return Applier(direction, handle)
 
 
 class HandlerRunner:
@@ -77,7 +95,7 @@ class HandlerRunner:
             tx.policy.succeeded(stream, count)
         for number, message in enumerate(messages):
             line = (streams[number], message.ordering_key)
-            place = (message.record.held_id if releasing else math.inf, number)
+            place = (held_as(message.record).id if releasing else math.inf, number)
             if id(message) in fresh:
                 if call := self._call_for(message, line, place):
                     calls.append(call)
@@ -130,17 +148,17 @@ class HandlerRunner:
             tx.halt(line[0], str(drift))
             tx.hold([message], "halted", HALTED, claimed=True)
         except BadMessage as error:
-            self._park(message, error, None, line, place)
+            self._park(dead_letter(message, error), line, place)
         return None
 
     def _pass_over(self, message: RawEvent | Change, line: Line, place: Place) -> None:
         """No handler takes this message. Keep it whole if one is owed it, and count an event that is not."""
         event = message if isinstance(message, RawEvent) and message.kind == "event" else None
-        if is_owed(message) or (event and self.app.expects(event.aggregate)):
+        if held_as(message.record).is_owed or (event and self.app.expects(event.aggregate)):
             what = repr(message.type) if isinstance(message, RawEvent) else "its changes"
             cause = f"No handler takes {what}. Add one and replay, or discard"
             # It is not the message's fault, so it halts nothing. It holds up its key only if it did so before.
-            ordered = getattr(message.record, "was_ordered", False) and is_owed(message)
+            ordered = held_as(message.record).was_ordered and held_as(message.record).is_owed
             self.tx.park(Hold(message, "dead", cause, cause, claimed=True, ordered=ordered))
             if ordered:
                 self._stop(line, place)
@@ -169,23 +187,23 @@ class HandlerRunner:
                 call.argument = self._argument(call.handler, call.message)
             if culprit is None:
                 chunks.extendleft([chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]])
-                continue
-            call = chunk[culprit]
-            call.failures += 1
-            if len(chunk) > 1:
-                chunks.extendleft([chunk[culprit + 1 :], [call], chunk[:culprit]])
-            elif call.failures < self.attempts:
-                time.sleep(_FIRST_BACKOFF * 2 ** (call.failures - 1))
-                chunks.appendleft(chunk)
             else:
-                self._park(call.message, error, call.handler, call.line, call.place)
+                (call := chunk[culprit]).failures += 1
+                if len(chunk) > 1:
+                    chunks.extendleft([chunk[culprit + 1 :], [call], chunk[:culprit]])
+                elif call.failures < self.attempts:
+                    time.sleep(_FIRST_BACKOFF * 2 ** (call.failures - 1))
+                    chunks.appendleft(chunk)
+                else:
+                    self._park(dead_letter(call.message, error, call.handler.name), call.line, call.place)
+            forget_frames(error)
 
     def _may_run(self, call: _Call) -> bool:
         if call.line in self._stopped and self._stopped[call.line] < call.place:
             self.tx.hold([call.message], "waiting", _WAITING, claimed=True)
             return False
-        if error := self.tx.precautions.ended_by.get(call.message.event_id):
-            self._park(call.message, error, call.handler, call.line, call.place)
+        if letter := self.tx.precautions.ended_by.get(call.message.event_id):
+            self._park(msgspec.structs.replace(letter, message=call.message), call.line, call.place)
             return False
         return True
 
@@ -226,13 +244,14 @@ class HandlerRunner:
         if self.tx.db.conn.closed:
             raise Outage(_LOST) from error
         if culprit:
-            self.tx.precautions.ended_by[culprit.message.event_id] = error
+            self.tx.precautions.ended_by[culprit.message.event_id] = dead_letter(
+                culprit.message, error, culprit.handler.name
+            )
         else:
             self.tx.precautions.one_at_a_time = True
         raise TransactionEnded from error
 
-    def _park(self, message: Any, error: BaseException, handler: Handler | None, line: Line, place: Place) -> None:
-        letter = dead_letter(message, error, handler and handler.name)
+    def _park(self, letter: Hold, line: Line, place: Place) -> None:
         letter.claimed = letter.ordered = True
         self.tx.fail(letter)
         self._stop(line, place)
@@ -255,11 +274,6 @@ def _avro(url: str) -> "AvroPayloads":
     from tieout.handlers.avro_payloads import AvroPayloads
 
     return AvroPayloads(shared_registry(url).schema)
-
-
-def is_owed(message: RawEvent | Change) -> bool:
-    """Whether this is a dead letter, or waited behind one, that a handler has yet to take."""
-    return getattr(message.record, "is_owed", False)
 
 
 def require_transaction(status: int) -> None:

@@ -15,7 +15,7 @@ from tieout.kafka import settings
 from tieout.model.errors import ConfigError, Outage
 from tieout.model.messages import Partition
 from tieout.model.retry import wait_until
-from tieout.model.tables import duration
+from tieout.model.times import duration
 
 _TIMEOUT = 5
 _REFUSALS = (

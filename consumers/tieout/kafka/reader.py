@@ -40,7 +40,6 @@ class Reader:
         self.generation = 0  # rises with each rebalance
         self.joined = False
         self.placed = False
-        self.bytes_read = 0
         self._topics: list[str] = []
         self._continuity = Continuity()
         self._before_placing: dict[Partition, int] = {}
@@ -114,7 +113,6 @@ class Reader:
                 break
             records += more
             taken += sum(map(len, more))
-        self.bytes_read += taken
         if error := next(filter(None, map(Message.error, records)), None):
             self.placed = False
             raise _failure(error)

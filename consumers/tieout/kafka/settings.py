@@ -39,7 +39,7 @@ def consumer(config: Config) -> dict[str, Any]:
     given = common(config)
     classic = given.get("group.protocol", "classic") == "classic"
     defaults = {name: value for name, value in _CONSUMER_DEFAULTS.items() if classic or name not in _CLASSIC_ONLY}
-    if config.has_wal or config.foreign_topics:  # envelopes come compressed, and their schemas expand thirtyfold
+    if config.reads_envelopes:  # envelopes come compressed, and their schemas expand thirtyfold
         defaults |= {"fetch.max.bytes": 1_000_000, "max.partition.fetch.bytes": 100_000}
     return {**defaults, **given, **_GUARANTEES, "group.id": config.name}
 

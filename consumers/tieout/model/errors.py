@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
+ON_THE_WAY_BACK = "On the way back: "
 _secrets: set[str] = set()
 _SHORTEST_SECRET = 4  # masking anything shorter would garble ordinary words
 
@@ -32,9 +33,10 @@ def counted(number: int, noun: str) -> str:
 
 class TieoutError(Exception):
     exit_status = 1
+    is_back = False  # it arose on the way back of a two-way pipeline
 
     def __str__(self) -> str:
-        return redact(super().__str__())
+        return ON_THE_WAY_BACK * self.is_back + redact(super().__str__())
 
 
 class ConfigError(TieoutError):
@@ -85,3 +87,11 @@ class StandingHalt(Halt):
 
 class Gap(Halt):
     """The stream's history is broken. Unlike other halts it outlasts a restart: only `tieout heal` lifts it."""
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Call this once a failure is on record. Its traceback would keep the whole batch in memory, in a cycle."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        forget_frames(error.__cause__)
+        error = error.__context__

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 from uuid import UUID
 
 import msgspec
+
+from tieout.model.errors import forget_frames
 
 P = TypeVar("P")
 Headers = Sequence[tuple[str, Any]]
@@ -30,12 +32,23 @@ class Record(Protocol):
     def offset(self) -> int: ...
 
 
-class StoredRecord:
-    """A record that was read from a table and not from Kafka. `held_id` is its place among the held messages."""
+class HeldAs(NamedTuple):
+    """How a record was held. All is false for one that was not."""
 
-    # Of a held message that is being released.
-    is_owed = False  # to a handler: it was held for one, and not merely behind a halt
-    was_ordered = False  # later messages of its key waited for it
+    id: int = 0  # its place among the held messages
+    is_owed: bool = False  # to a handler: it was held for one, and not merely behind a halt
+    was_ordered: bool = False  # later messages of its key waited for it
+
+
+NOT_HELD = HeldAs()
+
+
+def held_as(record: object) -> HeldAs:
+    return getattr(record, "held", NOT_HELD)  # Kafka's own records cannot be given the attribute
+
+
+class StoredRecord:
+    """A record that was read from a table and not from Kafka."""
 
     def __init__(
         self,
@@ -45,10 +58,10 @@ class StoredRecord:
         headers: Headers | None = None,
         partition: int = -1,
         offset: int = -1,
-        held_id: int | None = None,
+        held: HeldAs = NOT_HELD,
     ) -> None:
         self._topic, self._key, self._value, self._headers = topic, key, value, headers
-        self._partition, self._offset, self.held_id = partition, offset, held_id
+        self._partition, self._offset, self.held = partition, offset, held
 
     def key(self) -> bytes | None:
         return self._key
@@ -226,6 +239,9 @@ class Unreadable(msgspec.Struct):
     stream: str = "unreadable"
     ordering_key: str = ""
     traceparent: None = None
+
+    def __post_init__(self) -> None:
+        forget_frames(self.error)
 
 
 Message = RawEvent | Change | Unreadable

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import psycopg
 import tenacity
 
-from tieout.model.errors import Outage
+from tieout.model.errors import Outage, forget_frames
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def waiting_out_outages(what: str, sleep: Callable[[float], None], stop: Callabl
         error = state.outcome.exception() if state.outcome else None
         if error and (state.attempt_number <= 2 or state.attempt_number % 20 == 0):
             log.warning("%s is waiting out an outage: %s", what, summary(error))
+        forget_frames(error)
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_outage),

@@ -2,202 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import Annotated, Literal
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from typing import Literal
 
-import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
+
+from tieout.model.settings import Settings
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
 _MOST_HARMED = 10_000  # rows that one repair may delete or overwrite unasked, however large the table
 OUTLINE = "to_"  # starts the name of the empty table that stands for a polled side, on the way back to it
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-
-
-def duration(text: str) -> timedelta:
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(ms|s|m|h|d|w)", text.strip().lower())
-    if not found:
-        raise ValueError(f'{text!r} is not a duration. Write a number and a unit, such as "30s", "5m", "12h" or "7d"')
-    return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
 
 
 def is_mass_change(harmed: int, rows: int) -> bool:
     """Whether so many of a table's rows would be deleted or overwritten that the source is more likely to be wrong."""
     return harmed > min(max(rows / 4, 2), _MOST_HARMED) or harmed == rows > 1
-
-
-def zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f'{name!r} is not a time zone. Use a name such as "Europe/Riga"') from None
-
-
-class Buckets(Struct, frozen=True):
-    """`reconcile = { ... }` of a table. Columns go by their names in the target."""
-
-    by: tuple[str, ...] = ()
-    sum: tuple[str, ...] = ()
-    lookback: str | None = None
-    date: str | None = None  # the column that the lookback applies to; by default the first date in `by`
-    tolerance: Annotated[float, Meta(ge=0)] = 0  # for numbers with a fraction
-    every: str | None = None  # a schedule of its own, or "never"
-    repair: bool | None = None  # whether scheduled runs repair
-
-    def __post_init__(self) -> None:
-        for interval in (self.lookback, self.every != "never" and self.every):
-            if interval:
-                duration(interval)
-
-
-class Owners(Struct, frozen=True):
-    """`owners = { ... }` of a table that both sides write."""
-
-    rows: Literal["source", "target"]  # the side that creates and deletes
-    source: tuple[str, ...] = ()
-    target: tuple[str, ...] = ()
-
-
-class Files(Struct, frozen=True):
-    """`file = { ... }` of a table that comes as exports."""
-
-    snapshots: str | None = None  # a pattern, from the folder of tieout.toml
-    increments: str | None = None
-    deleted: str | None = None  # the column that flags a deleted row
-    order: Literal["name", "modified"] = "name"
-    settle: str = "2s"  # how long a file must have stood still
-    encoding: str = "utf-8-sig"
-    separator: Annotated[str, Meta(pattern=r'^[^\w"\r\n ]$')] | None = None
-    sheet: str | None = None
-    decimal: Literal[".", ","] | None = None
-    dates: Literal["dmy", "mdy", "ymd"] | None = None
-    nulls: tuple[str, ...] = ()
-    trim: bool = True
-    totals: tuple[str, ...] = ("total", "totals", "subtotal", "grand total", "sum", "summe", "gesamt", "итого", "всего")
-
-    def __post_init__(self) -> None:
-        duration(self.settle)
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise ValueError(f'{self.encoding!r} is not an encoding. Use a name such as "cp1251"') from None
-
-
-_POLLING = dict.fromkeys(("cursor", "changes", "interval", "expect", "source", "entity")) | {
-    "overlap": "5m",
-    "file": Files(),
-}
-
-
-class Settings(Struct, frozen=True):
-    """A `[tables.NAME]` section."""
-
-    capture: Literal["trigger", "wal", "poll", "file", "odata"] = "trigger"
-    topic: str | None = None
-    types: dict[str, str] = field(default_factory=dict)
-    target: str | None = None
-    key: tuple[str, ...] = ()
-    columns: dict[str, str] = field(default_factory=dict)
-    exclude: tuple[str, ...] = ()
-    where: str | None = None
-    mark_deleted: str | None = None
-    enums: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    reconcile: Buckets = Buckets()
-    # Of a table that both sides write.
-    owners: Owners | None = None
-    round: dict[str, Annotated[int, Meta(ge=0, le=30)]] = field(default_factory=dict)
-    sink: str | None = None
-    # Of a table that is polled.
-    cursor: str | None = None
-    overlap: str = "5m"
-    timezone: str | None = None
-    changes: str | None = None  # a change table that has the cursor and the key's columns
-    interval: str | None = None
-    expect: str | None = None  # the longest that it goes without news
-    source: str | None = None  # "module:Class", a `tieout.Source`
-    entity: str | None = None  # OData's name for it
-    file: Files = Files()
-
-    def __post_init__(self) -> None:
-        if self.topic is not None and (
-            self.capture != "trigger" or not re.fullmatch(r"[\w.-]{1,249}", self.topic, re.ASCII)
-        ):
-            raise ValueError("`topic` must be a topic's name, and leaves nothing to `capture`")
-        for interval in filter(None, (self.overlap, self.interval, self.expect)):
-            duration(interval)
-        if self.timezone:
-            zone(self.timezone)
-        for name, value in msgspec.structs.asdict(self).items():
-            if name in _POLLING and value != _POLLING[name] and self.kind != "poll":
-                raise ValueError(f'`{name}` is for a polled table. Set capture = "poll", or remove it')
-        if self.changes and not self.cursor:
-            raise ValueError("`changes` needs `cursor`, the column that orders the change table")
-        if self.owners:
-            self._check_sharing()
-        elif self.round or self.sink:
-            raise ValueError("`round` and `sink` are for a table that both sides write. Give it `owners`")
-
-    def _check_sharing(self) -> None:
-        if self.kind not in ("trigger", "poll") or self.where or self.mark_deleted:
-            raise ValueError("A table with `owners` takes triggers or polling, and no `where` or `mark_deleted`")
-        if self.kind == "poll" and not self.sink:
-            raise ValueError("A polled side cannot be written to. Name the `sink` that takes the target's changes")
-        if twice := set(self.owned("source")) & set(self.owned("target")):
-            raise ValueError(f"{min(twice)} has two owners. List it under `source` or under `target`, not both")
-        for name in self.round:
-            if self.source_name(name, "source") not in (*self.owned("source"), *self.owned("target")):
-                raise ValueError(f"`round` names {name!r}, which `owners` does not. Give it an owner")
-
-    def source_name(self, name: str, side: str) -> str:
-        """A shared field may go by either of its names. Where that is ambiguous, it is `side`'s."""
-        return name if side == "source" and name in self.columns.values() else self.columns.get(name, name)
-
-    def target_name(self, source_column: str) -> str:
-        return next((name for name, origin in self.columns.items() if origin == source_column), source_column)
-
-    def owned(self, side: Literal["source", "target"]) -> list[str]:
-        """The fields that a side owns, by their names in the source."""
-        return [self.source_name(name, side) for name in getattr(self.owners, side, ())]
-
-    @property
-    def digits(self) -> dict[str, int]:
-        """`round`, by the source's names."""
-        return {self.source_name(name, "source"): digits for name, digits in self.round.items()}
-
-    @property
-    def pushes(self) -> bool:
-        """Whether this is the way back to a polled side, which has a sink in place of a replica."""
-        return self.sink is not None and self.kind == "trigger"
-
-    @property
-    def poll_interval(self) -> timedelta:
-        """A whole scan is the only way to poll where there is no cursor, and it is not cheap."""
-        usual = (
-            "5s" if self.capture == "file" else "1m" if not self.cursor else "10s" if self.capture == "odata" else "1s"
-        )
-        return duration(self.interval or usual)
-
-    def silences(self, replica: "Shape") -> bool:
-        """Whether our writes must turn the replica's triggers and foreign keys off, at least for the first load."""
-        return replica.has_foreign_keys if self.owners else replica.has_triggers
-
-    @property
-    def is_captured(self) -> bool:
-        """Whether we have put something in the source for it."""
-        return self.kind in ("trigger", "wal")
-
-    @property
-    def makes_rows(self) -> bool:
-        return self.owners is None or self.owners.rows == "source"
-
-    @property
-    def kind(self) -> Literal["trigger", "wal", "topic", "poll"]:
-        """How its changes reach Kafka."""
-        if self.topic:
-            return "topic"
-        return "trigger" if self.capture == "trigger" else "wal" if self.capture == "wal" else "poll"
 
 
 class Column(Struct, frozen=True):
@@ -304,6 +123,10 @@ class Table(Struct, frozen=True):
     def theirs(self) -> dict[str, str]:
         """The replica's columns that it owns, with their names in the source. Only a new row takes their values."""
         return {self.settings.target_name(name): name for name in self.settings.owned("target")}
+
+    def is_reshaped_from(self, old: "Table") -> bool:
+        """Whether a change that was made for `old` may lack columns."""
+        return (old.mapping, old.source.names) != (self.mapping, self.source.names)
 
     def is_plain(self, target_column: str) -> bool:
         return self.mapping[target_column] in self.source.names

@@ -1,6 +1,7 @@
 """Creates a missing replica table, with the types and collations that it needs."""
 
-from tieout.model.tables import Column, Settings, Shape
+from tieout.model.settings import Settings
+from tieout.model.tables import Column, Shape
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database, literal, quote, quote_all

@@ -7,8 +7,9 @@ import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from operator import itemgetter
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 from uuid import UUID
 
 import msgspec
@@ -247,6 +248,9 @@ class Database:
             cursor.adapters.register_loader(oid, self.conn.adapters.get_loader(25, psycopg.pq.Format.TEXT))  # type: ignore[arg-type]
         return cursor
 
+    def now(self) -> datetime:
+        return cast(datetime, self.value("select now()"))
+
     def exists(self) -> bool:
         """Whether our schema has been installed."""
         return bool(self.value("select exists (select from pg_namespace where nspname = $1)", self.schema))
@@ -282,7 +286,7 @@ def _in_schema(statement: str, schema: str) -> bytes:
 def source_of(config: Config, settings: Mapping[str, str] | None = None) -> Database:
     if config.source is None:
         raise ConfigError('This needs the source. Add [source] with dsn = "...".')
-    return Database(config.source.dsn, "source", config.capture_schema, settings)
+    return Database(config.source.dsn, config.sides.source, config.capture_schema, settings)
 
 
 def reader_of(config: Config, settings: Mapping[str, str] | None = None) -> Database:
@@ -293,4 +297,4 @@ def reader_of(config: Config, settings: Mapping[str, str] | None = None) -> Data
 def target_of(config: Config, settings: Mapping[str, str] | None = None, *, writes: bool = False) -> Database:
     if config.target is None:
         raise ConfigError('This needs a target. Add [target] with dsn = "...".')
-    return Database(config.target.dsn, "target", config.state_schema, settings, writes=writes)
+    return Database(config.target.dsn, config.sides.target, config.state_schema, settings, writes=writes)

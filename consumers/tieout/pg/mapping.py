@@ -1,12 +1,12 @@
 """Works out how a source table maps to its replica, and refuses a mapping that could not be kept right."""
 
-import re
 from collections.abc import Iterable
 
 import msgspec
 
 from tieout.model.errors import ConfigError, Drift, nearest
-from tieout.model.tables import Column, Settings, Shape, Table
+from tieout.model.settings import Settings
+from tieout.model.tables import Column, Shape, Table
 from tieout.pg.catalog import Relation
 from tieout.pg.db import quote
 
@@ -22,7 +22,7 @@ def source_side(name: str, settings: Settings, source: Relation) -> tuple[Shape,
         )
     if source.hidden_by_policy:
         raise ConfigError(
-            f"Row-level security hides rows of {name} from the role in source.dsn, so the copy would lack them. "
+            f"Row-level security hides rows of {name} from our role, so the copy would lack them. "
             "Use the table's owner, or a role with BYPASSRLS."
         )
     key = _key(name, settings, source)
@@ -52,23 +52,6 @@ def _shared(name: str, settings: Settings, columns: tuple[Column, ...], key: tup
         if column.name in settings.digits and column.category != "N":
             raise ConfigError(f"`round` of [tables.{name}] names {column.name}, which is not a number. Remove it.")
     return tuple(column for column in columns if column.name in (*key, *owned))
-
-
-def require_owners(name: str, settings: Settings, source: Relation, target: Shape) -> None:
-    """Refuse a field that both sides have and nobody owns, and one that the target cannot take."""
-    place, shared = f"[tables.{name}]", source_side(name, settings, source)[0].names
-    common = [column for column in source.shape.names if settings.target_name(column) in target.names]
-    if unowned := [column for column in common if column not in (*shared, *settings.exclude)]:
-        raise ConfigError(
-            f"Both sides of {place} have {', '.join(unowned)}, and `owners` gives no owner. "
-            "List each under `source` or `target`, or in `exclude` if each side keeps its own."
-        )
-    for column in shared:
-        if (copy := settings.target_name(column)) not in target.names or target.column(copy).generated:
-            raise ConfigError(f"{target} has no column {copy} that can be written. Mend `columns` in {place}.")
-        scale = re.fullmatch(r"numeric\(\d+,(\d+)\)", target.column(copy).sized)
-        if scale and column in settings.owned("source") and settings.digits.get(column, 0) > int(scale[1]):
-            raise ConfigError(f"{target}.{copy} takes {scale[1]} decimals. Lower `round` in {place} to that.")
 
 
 def _indexed(key: tuple[str, ...], relation: Relation) -> tuple[str, ...]:
@@ -218,7 +201,7 @@ def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Tabl
         ):
             became = f"renamed to {renamed[origin]}" if origin in renamed else "dropped"
             raise Drift(
-                f"The column {origin} of {new.name} was {became} in the source, and `columns` or `where` uses it. "
+                f"The column {origin} of {new.name} was {became}, and `columns` or `where` uses it. "
                 f"Mend [tables.{new.name}], and run: tieout setup"
             )
     for name, origin in old.mapping.items():
@@ -227,23 +210,22 @@ def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Tabl
         if origin not in new.source.names and new.mapping.get(name, origin) == origin:
             became = f"renamed to {renamed[origin]}" if origin in renamed else "dropped"
             raise Drift(
-                f"The column {origin} of {new.name} was {became} in the source. Do the same to {new.target}.{name}, "
+                f"The column {origin} of {new.name} was {became}. Do the same to {new.target}.{name}, "
                 "or map it in `columns` and run: tieout setup"
             )
         if not accept_types and origin in new.source.names:
             was, is_now = old.source.column(origin).sized, new.source.column(origin).sized
             if is_now not in (was, new.target.column(name).sized):
                 raise Drift(
-                    f"The column {origin} of {new.name} changed from {was} to {is_now} in the source. "
+                    f"The column {origin} of {new.name} changed from {was} to {is_now}. "
                     f"Do the same to {new.target}.{name}, or keep its type and run: tieout setup"
                 )
     former = {was: renamed.get(present, present) for was, present in old.former_names.items()} | renamed
     former = {was: present for was, present in former.items() if was not in new.source.names}
-    reshaped = old.mapping != new.mapping or old.source.names != new.source.names
     return msgspec.structs.replace(
         new,
         former_names=former,
-        shaped_at=version if reshaped else old.shaped_at,
+        shaped_at=version if new.is_reshaped_from(old) else old.shaped_at,
         shares_replica=old.shares_replica and new.filters_by_key,
     )
 

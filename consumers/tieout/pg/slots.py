@@ -64,3 +64,17 @@ def make_failover(db: Database, dsn: str, slot: str) -> None:
             f"The slot {slot} cannot be made a failover slot: {summary(error)}. "
             "Check max_wal_senders, and run this again."
         ) from None
+
+
+def slot_status(db: Database, slot: str) -> str | None:
+    ours = "slot_name = $1 and database = current_database()"
+    return next(
+        iter(db.column(f"select coalesce(wal_status, 'lost') from pg_replication_slots where {ours}", slot)), None
+    )
+
+
+def drop_slot(db: Database, slot: str) -> None:
+    ours = "from pg_replication_slots where slot_name = $1 and database = current_database()"
+    wait_until(lambda: not db.value(f"select active {ours}", slot), 15)
+    db.run(f"select pg_terminate_backend(active_pid, 5000) {ours} and active", slot)
+    db.run(f"select pg_drop_replication_slot(slot_name) {ours}", slot)

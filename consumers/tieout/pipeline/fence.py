@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from tieout.config import Config
@@ -11,12 +11,12 @@ from tieout.kafka.cluster import Cluster
 from tieout.model.errors import Outage, TieoutError
 from tieout.model.messages import Partition
 from tieout.pg.db import Database
-from tieout.store import beats, polls, progress, registry, state
+from tieout.pipeline.direction import Direction
+from tieout.store import beats, progress, state
 from tieout.store.registry import Replica
 
 CLOCK_ALLOWANCE = timedelta(seconds=2)  # how far a publisher's clock may be ahead of a subscriber's
 _STALL_SECONDS = 120
-_POLL_SECONDS = 900
 _CHECK_SECONDS = 3
 _CONSUMING = "consuming"
 
@@ -41,7 +41,7 @@ def consumers(target: Database) -> int:
     )
 
 
-def foreign_ends(config: Config, topics: list[str]) -> dict[Partition, int]:
+def ends_of(config: Config, topics: Collection[str]) -> dict[Partition, int]:
     if not topics:
         return {}
     cluster = Cluster(config)
@@ -49,7 +49,7 @@ def foreign_ends(config: Config, topics: list[str]) -> dict[Partition, int]:
 
 
 def wait(
-    config: Config,
+    direction: Direction,
     target: Database,
     number: int | None,
     stop: threading.Event | None = None,
@@ -67,79 +67,62 @@ def wait(
     stop = stop or threading.Event()
     stamp = datetime.now(UTC) + CLOCK_ALLOWANCE
     moved_at = checked_at = time.monotonic()
-    marked, ends = registry.marked_topics(target, config), ends or {}
+    marked, ends = direction.marked_topics(target), ends or {}
     pause, seen = 0.002, None
     while True:
         rows = progress.read(target)
         behind = [row for row in rows if row.topic in marked and number and row.fence < number]
         behind += [row for row in rows if row.next_offset < ends.get((row.topic, row.partition), 0)]
         if subscriptions:
-            subscribed = [row for row in rows if row.topic in config.subscribed_topics]
+            subscribed = [row for row in rows if row.topic in direction.config.subscribed_topics]
             behind += [row for row in subscribed if not row.fence_at or row.fence_at < stamp]
         if rows and not behind:
             return
         if seen is None and not (expect_consumer or consumers(target)):
-            _diagnose(config, target, 0, expect_consumer)
+            _diagnose(direction, target, 0, expect_consumer)
         now, position = time.monotonic(), [row.next_offset for row in behind]
         if position != seen:
             seen, moved_at = position, now
         elif now - max(moved_at, checked_at) > _CHECK_SECONDS:
             checked_at = now
-            _diagnose(config, target, now - moved_at, expect_consumer)
+            _diagnose(direction, target, now - moved_at, expect_consumer)
         if stop.wait(pause):
             raise NotPassed("It was stopped before the stream had caught up.")
         pause = min(pause * 1.3, 0.1)
 
 
 def catch_up(
-    config: Config,
+    direction: Direction,
     source: Database,
     target: Database,
     replicas: Sequence[Replica],
     stop: threading.Event | None = None,
     *,
-    poll: bool = True,
+    flush: bool = True,
+    expect_consumer: bool = False,
 ) -> None:
     """Return when all that the sources of these tables have now is applied or held, whatever brings each.
 
-    Without `poll`, it is enough that what has been polled already is.
+    Without `flush`, it is enough that what has been sent already is.
     """
-    stop = stop or threading.Event()
-    number = beats.fence(source) if any(replica.spec.settings.is_captured for replica in replicas) else None
-    topics = [topic for replica in replicas if (topic := replica.spec.settings.topic)]
-    if polled := [replica for replica in replicas if replica.spec.settings.kind == "poll"]:
-        topics.append(config.polled_topic)
-        await_polls(target, polled if poll else [], stop)
-    wait(config, target, number, stop, ends=foreign_ends(config, topics))
+    stop, number, unmarked = stop or threading.Event(), None, set[str]()
+    for capture, its in direction.by_capture(replicas):
+        if flush:
+            capture.flush(target, its, stop)
+        if capture.has_markers:
+            number = number or beats.fence(source)
+        else:
+            unmarked.update(direction.topic_of(replica.spec) for replica in its)
+    wait(direction, target, number, stop, ends=ends_of(direction.config, unmarked), expect_consumer=expect_consumer)
 
 
-def await_polls(target: Database, replicas: Sequence[Replica], stop: threading.Event) -> None:
-    """Return when a poll of each that began after now has been published."""
-    asked = polls.request(target, [replica.id for replica in replicas])
-    for replica in replicas:
-        seen, moved_at = None, time.monotonic()
-        while (poll := polls.read(target).get(replica.id)) and not (poll.tried_at and poll.tried_at >= asked):
-            if poll != seen:
-                seen, moved_at = poll, time.monotonic()
-            if stop.wait(0.01) or not consumers(target):
-                raise NotPassed(f"No consumer is running, so {replica.name} is not polled. Start one with: tieout run")
-            if time.monotonic() - moved_at > _POLL_SECONDS:
-                raise NotPassed(f"A poll of {replica.name} has not moved for {_POLL_SECONDS} s. Check its source.")
-        if poll and poll.error:
-            raise NotPassed(f"{replica.name} cannot be polled. {poll.error}")
-
-
-def _diagnose(config: Config, target: Database, stalled: float, expect_consumer: bool) -> None:
+def _diagnose(direction: Direction, target: Database, stalled: float, expect_consumer: bool) -> None:
     state.require_running(target)
     if not (expect_consumer or consumers(target)):
         raise NotPassed("No consumer is running, so the stream cannot catch up. Start one with: tieout run")
-    if config.has_connector:
-        from tieout.capture.connector import settings as connector  # slow to load, and a fence seldom gets this far
-
-        try:
-            with contextlib.suppress(Outage):  # Connect may be restarting
-                connector.require_alive(config)
-        except TieoutError as error:
-            raise NotPassed(str(error)) from None
+    for capture in direction.captures:
+        with contextlib.suppress(Outage):  # Connect may be restarting
+            if trouble := capture.why_stalled():
+                raise NotPassed(trouble)
     if stalled > _STALL_SECONDS:
         raise NotPassed(f"The stream has not moved for {_STALL_SECONDS} s. Find out why with: tieout doctor")

@@ -8,7 +8,8 @@ from tieout.model.errors import ConfigError, Gap, nearest
 from tieout.model.messages import Partition
 from tieout.model.retry import wait_until
 from tieout.pg.db import Database
-from tieout.store import progress, registry
+from tieout.pipeline.direction import Direction
+from tieout.store import progress
 
 LOCK = "topics"  # held by whoever changes topics and progress together
 HEAL = "Recover with: tieout heal"
@@ -34,19 +35,19 @@ def follow(cluster: Cluster, target: Database, topic: Topic, *, from_end: bool =
     progress.begin(target, topic.name, topic.id, {number: offset for (_, number), offset in offsets.items()})
 
 
-def follow_new(config: Config, cluster: Cluster, target: Database, absent: Collection[str] = ()) -> None:
-    """Follow new topics from their oldest message. What a table's own log topic holds, its first load will bring."""
+def follow_new(direction: Direction, cluster: Cluster, target: Database, absent: Collection[str] = ()) -> None:
+    """Follow new topics from their oldest message, or from their end where the first load will bring what they hold."""
     followed = {row.topic for row in progress.read(target)}
-    logged = set(registry.marked_topics(target, config)) - set(config.own_topics)
-    new = [name for name in registry.input_topics(target, config) if name not in (*followed, *absent)]
-    for topic in require_topics(config, cluster, new).values():
-        follow(cluster, target, topic, from_end=topic.name in logged)
+    from_end = {topic for one in direction.captures if one.follows_from_end for topic in one.topics(target)}
+    new = [name for name in direction.topics(target) if name not in (*followed, *absent)]
+    for topic in require_topics(direction.config, cluster, new).values():
+        follow(cluster, target, topic, from_end=topic.name in from_end)
 
 
-def verify(config: Config, cluster: Cluster, target: Database) -> None:
+def verify(direction: Direction, cluster: Cluster, target: Database) -> None:
     """Raise Gap if reading on from the target's progress would skip or reorder messages."""
     with target.locked(LOCK):
-        names = registry.input_topics(target, config)
+        names = direction.topics(target)
         topics = cluster.topics(names)
         starts = cluster.starts(topics.values())  # before the progress, and the ends after it: all three only rise
         rows = [row for row in progress.read(target) if row.topic in names]
@@ -59,7 +60,7 @@ def verify(config: Config, cluster: Cluster, target: Database) -> None:
         if topic.partitions != known:
             raise Gap(
                 f"The topic {row.topic} went from {known} to {topic.partitions} partitions, which moves keys and can "
-                f"reorder them. (`tieout repartition` is the safe way.) {HEAL}"
+                f"reorder them. (`{direction.config.command} repartition` is the safe way.) {HEAL}"
             )
     ends: dict[Partition, int] = {}
 
@@ -72,6 +73,7 @@ def verify(config: Config, cluster: Cluster, target: Database) -> None:
         start, end = starts[row.topic, row.partition], ends[row.topic, row.partition]
         if not start <= row.next_offset <= end:
             raise Gap(
-                f"The target needs offset {row.next_offset} of {row.topic}[{row.partition}], and Kafka has {start} to "
+                f"The {target.side} needs offset {row.next_offset} of {row.topic}[{row.partition}], "
+                f"and Kafka has {start} to "
                 f"{end}: messages expired or were lost. {HEAL}"
             )

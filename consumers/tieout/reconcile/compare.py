@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tieout.model.errors import TieoutError
-from tieout.model.tables import INTEGERS, Buckets
+from tieout.model.settings import Buckets
+from tieout.model.tables import INTEGERS
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database, quote
 from tieout.reconcile.sides import Seen, Side

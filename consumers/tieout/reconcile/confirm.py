@@ -5,22 +5,18 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tieout.config import Config
-from tieout.model.messages import log_version, table_stream
-from tieout.model.retry import wait_until
-from tieout.model.tables import duration
-from tieout.pg.db import source_of, target_of
+from tieout.model.messages import table_stream
+from tieout.model.times import duration
 from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.reconcile.compare import Candidate, Comparison, Stopped
 from tieout.reconcile.sides import Seen, Side
 from tieout.reconcile.stage import Stage
-from tieout.store import beats, changelog, held, polls, queue, registry, state
+from tieout.store import held, registry, state
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Kind
-from tieout.twoway import pair
 
 _ROUNDS = 3
-_PUSH_SECONDS = 120
 
 
 class Diverged(Struct):
@@ -39,11 +35,17 @@ def differ(source: Seen | None, target: Seen | None) -> bool:
 
 class Confirmer:
     def __init__(
-        self, config: Config, replica: Replica, sides: tuple[Side, Side], stop: threading.Event, stage: Stage | None
+        self,
+        direction: Direction,
+        replica: Replica,
+        sides: tuple[Side, Side],
+        stop: threading.Event,
+        stage: Stage | None,
     ) -> None:
         self._stage = stage
-        self._horizon: int | None = None  # a polled version from here on may be newer than the staged copy
-        self.config = config
+        self._horizon: int | None = None  # a version from here on may be newer than the staged copy
+        self.direction, self.config = direction, direction.config
+        self.capture = direction.capture_of(replica.spec.settings)
         self.replica = replica
         self.source, self.target = sides
         self.stop = stop
@@ -51,7 +53,7 @@ class Confirmer:
         self.overtaken = 0  # keys that the stream rewrote meanwhile, from a newer image of the whole row
         self.obstacle: str | None = None
         self._stalled = False
-        self.fenced = config.kafka is not None and not replica.spec.settings.topic
+        self.fenced = self.config.kafka is not None and self.capture.can_fence
 
     def diverged(self, comparison: Comparison) -> Iterator[list[Diverged]]:
         if self._stage and not self._stage.fetches and comparison.candidates:
@@ -68,17 +70,14 @@ class Confirmer:
     def _scan_again(self, stage: Stage) -> None:
         """Rows cannot be fetched one by one. So all are read once more, and then the stream catches up once."""
         self._await_pushes()
-        poll = polls.read(self.target.db).get(self.replica.id)
-        stage.fill(poll)
+        horizon = stage.fill()
         if self.fenced and self._pass_fence():
-            self._horizon = log_version(poll.position + 1 if poll else 0, 0, 0)
+            self._horizon = horizon
 
     def _await_pushes(self) -> None:
-        """What the target has changed may still be on its way to a polled side."""
-        if (sink := self.replica.spec.settings.sink) and (back := pair.back(self.config)) and self._horizon is None:
-            with source_of(back) as source, target_of(back) as target:
-                fence.wait(back, target, beats.fence(source), self.stop)
-            wait_until(lambda: self.stop.is_set() or not queue.is_flowing(self.target.db, [sink]), _PUSH_SECONDS)
+        if self._horizon is None:
+            writer = self.direction.writer_of(self.replica)
+            writer.await_writes_to_source(self.direction, self.replica.spec, self.target.db, self.stop)
 
     def _look_at_target(self, keys: list[tuple[str, ...]]) -> list[tuple[Seen | None, int | None]]:
         with self.target.db.snapshot():
@@ -104,13 +103,10 @@ class Confirmer:
             if not found:
                 return []
             keys = [one.candidate.key for one in found]
-            has_changelog = self.replica.spec.settings.kind == "trigger"
-            logged, truncated = (
-                changelog.newest_versions(source, name, audited, keys) if has_changelog else ([-1] * len(keys), -1)
-            )
+            logged, truncated = self.capture.logged_versions(source, name, audited, keys)
         # With nothing on its way to a key, there is nothing to wait for, and no consumer need be running.
         on_its_way = [
-            not has_changelog or self.replica.ledger.loose or max(version, truncated) > one.stamp
+            not self.capture.has_changelog or self.replica.ledger.loose or max(version, truncated) > one.stamp
             for one, version in zip(found, logged, strict=True)
         ]
         caught_up = not any(on_its_way) or self._pass_fence()
@@ -138,8 +134,8 @@ class Confirmer:
         if self._stalled or self._horizon is not None:
             return not self._stalled
         try:
-            polling = bool(fence.consumers(self.target.db))  # with no poller, nothing more is on its way
-            fence.catch_up(self.config, self.source.db, self.target.db, [self.replica], self.stop, poll=polling)
+            running = bool(fence.consumers(self.target.db))  # with no job running, nothing more will be sent
+            fence.catch_up(self.direction, self.source.db, self.target.db, [self.replica], self.stop, flush=running)
         except fence.NotPassed as error:
             if self.stop.is_set():
                 raise Stopped("The reconciliation was stopped.") from None
@@ -153,7 +149,7 @@ class Confirmer:
             if self.stop.wait(settle):
                 raise Stopped("The reconciliation was stopped.")
             self.unconfirmed = 0
-            if self.replica.spec.settings.topic and not self._pass_fence():  # what is in Kafka by now must be applied
+            if self.config.kafka and not self._pass_fence():  # what is in Kafka by now must be applied
                 self.unconfirmed = comparison.candidates
                 return
             floor = registry.require(self.target.db, self.replica.name).floor

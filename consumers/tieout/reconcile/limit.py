@@ -13,8 +13,8 @@ _MOST_WAITING = 50_000
 class Limit:
     """Most candidates may be changes on their way. So where they are too many, repairs wait until all are confirmed."""
 
-    def __init__(self, table: str, comparison: Comparison, *, cause_known: bool) -> None:
-        self._table, self._comparison, self._cause_known = table, comparison, cause_known
+    def __init__(self, command: str, comparison: Comparison, *, cause_known: bool) -> None:
+        self._command, self._comparison, self._cause_known = command, comparison, cause_known
         self._may_exceed = self._exceeds(comparison.extra, comparison.changed)
         self._waiting: list[list[Diverged]] = []
         self._kinds: Counter[str] = Counter()
@@ -48,5 +48,5 @@ class Limit:
         harm = " and ".join(f"{verb} {count:,}" for verb, count in counts if count)
         return (
             f"Nothing was repaired, since that would {harm or 'change many'} of {self._comparison.target_rows:,} rows. "
-            f"Check both DSNs. If the source is right, run: tieout reconcile {self._table} --repair --allow-mass-change"
+            f"Check both DSNs. If the source is right, run: {self._command} --repair --allow-mass-change"
         )

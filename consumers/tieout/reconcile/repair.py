@@ -11,7 +11,7 @@ from tieout.model.messages import Change, key_text
 from tieout.model.tables import Table
 from tieout.reconcile.confirm import Diverged, differ
 from tieout.reconcile.sides import Side
-from tieout.store import polls, repairs
+from tieout.store import repairs
 from tieout.store.ledger import REPAIRED
 from tieout.store.registry import Replica
 
@@ -73,10 +73,8 @@ class Repairer:
                 self._applier.write(tx, Batch([change for _, change in still.values()]))
                 failed = [ids.pop(hold.message.key) for hold in tx.holds if isinstance(hold.message, Change)]
                 repairs.finish(tx.db, self._replica, list(ids.values()), failed)
-                if self._table.settings.kind == "poll":
-                    polls.note_repairs(
-                        tx.db, self._replica.id, {key: one.kind != "extra" for key, (one, _) in still.items()}
-                    )
+                present = {key: one.kind != "extra" for key, (one, _) in still.items()}
+                self._applier.direction.capture_of(self._table.settings).note_repairs(tx.db, self._replica, present)
                 repaired = self._verify(tx, [one for one, _ in still.values()])
 
         self._applier.transact("repair", work)

@@ -1,27 +1,30 @@
 """A source that cannot run our SQL is copied to a temporary table in the target, and compared from there."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import msgspec
 
-from tieout.capture import opening, row_text
+from tieout.capture import row_text
+from tieout.capture.base import Capture
+from tieout.config.user_code import blaming
 from tieout.model.errors import TieoutError
 from tieout.model.messages import Key
 from tieout.model.source import Row, Source
-from tieout.model.tables import Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
-from tieout.store.polls import Poll
+from tieout.store.registry import Replica
 
 _CHUNK = 10_000
 
 
 class Stage:
-    def __init__(self, db: Database, table: Table, source: Source) -> None:
-        self.db, self._source = db, source
-        # Rows are confirmed a page at a time, each behind a poll. Where that is a whole scan, once must do for all.
-        self.fetches = source.has("fetch") and (source.has("poll") or table.settings.kind != "poll")
+    def __init__(self, db: Database, replica: Replica, capture: Capture[Any], source: Source) -> None:
+        self.db, self._source, table = db, source, replica.spec
+        self._begin_scan = partial(capture.begin_scan, db, replica, source)
+        self.fetches = capture.confirms_by_key(source)
         self.table = msgspec.structs.replace(table, source=msgspec.structs.replace(table.source, schema="pg_temp"))
         self._name, self._key = qualified(self.table.source), quote_all(table.source.key_order)
         self._types = {
@@ -29,17 +32,18 @@ class Stage:
             for column in table.source.columns
         }
 
-    def fill(self, poll: Poll | None, keys: Sequence[Key] = ()) -> None:
-        """With every row, or with at least these. Files are read as far as `poll` has taken them."""
-        self._source.cursor = msgspec.json.decode((poll and poll.cursor) or "null")
+    def fill(self, keys: Sequence[Key] = ()) -> int:
+        """With every row, or with at least these. Returns the lowest version that may be newer than the copy."""
+        horizon = self._begin_scan()
         columns = ", ".join(f"{quote(name)} {type}" for name, type in self._types.items())
         self.db.run(f"discard temp; create temp table {self._name} ({columns})")
-        with opening.blaming(self.table.name):
+        with blaming(self.table.name):
             self._add(self._source.fetch(keys) if keys and self._source.has("fetch") else self._source.scan())
         twins = f"select row({self._key})::text from {self._name} group by {self._key} having count(*) > 1 limit 1"
         self.db.run(f"create index on {self._name} ({self._key}); analyze {self._name}")
         if key := self.db.value(twins):
             raise TieoutError(f"The source has the key {key} twice. Mend that, or check `key`")
+        return horizon
 
     def refresh(self, keys: Sequence[Sequence[str]]) -> None:
         if self.fetches:
@@ -48,7 +52,7 @@ class Stage:
             self.db.run(
                 f"delete from {self._name} where ({quote_all(names)}) in (select {wanted})", *arrays(keys, len(names))
             )
-            with opening.blaming(self.table.name):
+            with blaming(self.table.name):
                 self._add(self._source.fetch([tuple(key) for key in keys]))
 
     def _add(self, rows: Iterable[Row]) -> None:

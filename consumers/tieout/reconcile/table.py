@@ -14,17 +14,17 @@ import psycopg
 from msgspec import Struct
 
 from tieout.apply.applier import Applier
-from tieout.capture import declared, opening
-from tieout.config import Config
+from tieout.capture import declared
 from tieout.guards import identity
 from tieout.model.errors import TieoutError, counted
 from tieout.model.messages import Key, table_stream
 from tieout.model.retry import summary
-from tieout.model.tables import INTEGERS, NUMBERS, Table, duration
+from tieout.model.tables import INTEGERS, NUMBERS, Table
+from tieout.model.times import duration
 from tieout.pg import catalog
 from tieout.pg.db import reader_of, target_of
 from tieout.pg.mapping import lookback_column
-from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.reconcile import sides as side_sql
 from tieout.reconcile.compare import Comparison, Pace, Stopped
 from tieout.reconcile.confirm import Confirmer, Diverged
@@ -32,7 +32,7 @@ from tieout.reconcile.limit import Limit
 from tieout.reconcile.repair import Repairer
 from tieout.reconcile.sides import Side
 from tieout.reconcile.stage import Stage
-from tieout.store import held, polls, registry, repairs, state, verdicts
+from tieout.store import held, registry, repairs, state, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Difference, Verdict
 
@@ -40,9 +40,6 @@ _MOST_REPORTED = 10_000
 _SHOWN_CHARACTERS = 100
 _SHOWN_COLUMNS = 20
 _LONGEST_AMOUNT = 2000
-_CUT_SHORT = (
-    "Nothing was repaired, since the last snapshot may have been cut short. If it is whole, add --allow-mass-change."
-)
 _READING = {"max_parallel_workers_per_gather": "0", "work_mem": "32MB"}
 
 
@@ -58,15 +55,16 @@ class Request(Struct, frozen=True):
 
 
 class Reconciler:
-    def __init__(self, config: Config, stop: threading.Event) -> None:
-        self.config = config
+    def __init__(self, direction: Direction, stop: threading.Event) -> None:
+        self.direction = direction
+        self.config = config = direction.config
         self.stop = stop
         self._stack = ExitStack()
         self.target = self._stack.enter_context(target_of(config, _READING))
         self._staging = self._stack.enter_context(target_of(config, _READING))
         self.source = self._stack.enter_context(reader_of(config, _READING)) if config.source else self._staging
         self._work = self._stack.enter_context(target_of(config, _READING))
-        self._applier = self._stack.enter_context(Applier(config))
+        self._applier = self._stack.enter_context(Applier(direction))
 
     def close(self) -> None:
         self._stack.close()
@@ -127,20 +125,17 @@ class Reconciler:
     def _check(self, replica: Replica, verdict: Verdict, request: Request) -> None:
         identity.require_source(self.config, self.source, self.target)
         replica = msgspec.structs.replace(
-            replica, spec=declared.table(self.config, self.source, self.target, replica.spec)
+            replica, spec=declared.table(self.direction, self.source, self.target, replica.spec)
         )
-        settings = replica.spec.settings
-        if replica.spec.is_plain_table and (settings.kind != "poll" or settings.cursor):
+        capture = self.direction.capture_of(replica.spec.settings)
+        if capture.compares_in_place(replica.spec):
             self._compare(replica, verdict, request, None)
             return
-        if replica.spec.settings.capture == "file" and self.config.kafka and fence.consumers(self.target):
-            fence.await_polls(self.target, [replica], self.stop)  # a file counts only once it is taken
-        with closing(opening.of(self.config, replica.spec, self.source)) as source, closing(self._staging):
-            poll = polls.read(self.target).get(replica.id)
-            stage = Stage(self._staging, replica.spec, source)
-            stage.fill(poll, request.keys)
-            if poll and poll.withheld_deletes and not request.mass_change:
-                request = msgspec.structs.replace(request, refusal=_CUT_SHORT)
+        if (refusal := capture.before_copying(self.target, replica, self.stop)) and not request.mass_change:
+            request = msgspec.structs.replace(request, refusal=refusal)
+        with closing(capture.open(replica.spec, self.source)) as reader, closing(self._staging):
+            stage = Stage(self._staging, replica, capture, reader)
+            stage.fill(request.keys)
             self._compare(replica, verdict, request, stage)
 
     def _compare(self, replica: Replica, verdict: Verdict, request: Request, stage: Stage | None) -> None:
@@ -158,11 +153,11 @@ class Reconciler:
         comparison.run(existence=table.compares_rows)
         verdict.source_rows, verdict.replica_rows = comparison.source_rows, comparison.target_rows
         limit = Limit(
-            table.name,
+            f"{self.config.command} reconcile {table.name}",
             comparison,
             cause_known=bool(self.config.kafka and replica.unverified_because and replica.cause_known),
         )
-        confirmer = Confirmer(self.config, replica, sides, self.stop, stage)
+        confirmer = Confirmer(self.direction, replica, sides, self.stop, stage)
         repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
         kept_unknown = 0
@@ -192,7 +187,7 @@ class Reconciler:
                 "To delete such rows: tieout reconcile --repair"
             )
         if replica.load_run and (lost := sum(repairs.counts(self.target, replica.load_run).values())):
-            undo = self.config.undo(replica.load_run)
+            undo = f"{self.config.command} reconcile --undo {replica.load_run}"
             verdict.notes.append(f"The first load replaced {counted(lost, 'row')}. To put them back: {undo}")
         if repairer.failure:
             verdict.notes.append(repairer.failure)

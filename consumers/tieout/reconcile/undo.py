@@ -7,13 +7,15 @@ import msgspec
 from msgspec import Struct
 
 from tieout.apply.applier import Applier
-from tieout.apply.changes import TableWriter
+from tieout.apply.cut_over import CutOverWriter
 from tieout.apply.transaction import Transaction
-from tieout.config import Config
+from tieout.apply.writer import ReplicaWriter
 from tieout.model.errors import ConfigError, Referenced, TieoutError, counted
 from tieout.model.messages import NO_IMAGE, Change
-from tieout.model.tables import Owners, Settings, Table
+from tieout.model.settings import Owners, Settings
+from tieout.model.tables import Table
 from tieout.pg.db import Database
+from tieout.pipeline.direction import Direction
 from tieout.store import registry, repairs, state, verdicts
 from tieout.store.ledger import Guard
 from tieout.store.registry import Replica
@@ -36,8 +38,8 @@ def undoable(db: Database, run: int) -> dict[str, int]:
     return counts
 
 
-def undo(config: Config, run: int) -> list[Undone]:
-    with Applier(config) as applier:
+def undo(direction: Direction, run: int) -> list[Undone]:
+    with Applier(direction) as applier:
         return [_undo_table(applier, run, name, count) for name, count in undoable(applier.db, run).items()]
 
 
@@ -48,7 +50,7 @@ def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
 
     def work(tx: Transaction) -> None:
         applier.lock(tx, [name], [name])
-        done[:] = _restore(tx, applier.replicas[name], run, after)
+        done[:] = _restore(applier, tx, name, run, after)
 
     with applier.db.locked(f"reconcile {name}"):
         while applier.transact("repair", work) and done:
@@ -62,7 +64,8 @@ def _undo_table(applier: Applier, run: int, name: str, count: int) -> Undone:
     return Undone(name, restored, count - restored)
 
 
-def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[int]:
+def _restore(applier: Applier, tx: Transaction, name: str, run: int, after: int) -> list[int]:
+    replica, projection = applier.replicas[name], applier.projections[name]
     if not (rows := repairs.undoable(tx.db, replica, run, after)):
         return []
 
@@ -72,10 +75,14 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
         )
 
     try:
-        replica.projection.refuse_cascade(tx.db, [key for _, key, row, *_ in rows if row is None])
+        projection.refuse_cascade(tx.db, [key for _, key, row, *_ in rows if row is None])
     except Referenced as error:
         raise TieoutError(f"{error}, and undo again.") from None
-    TableWriter(tx, _verbatim(replica)).reproject([change(key, row) for _, key, row, *_ in rows])
+    verbatim = _verbatim(replica, projection.has_triggers)
+    writer = CutOverWriter if replica.cut_at else ReplicaWriter
+    writer(applier.direction, tx, verbatim, type(projection)(verbatim)).reproject(
+        [change(key, row) for _, key, row, *_ in rows]
+    )
     if tx.holds or tx.new_halts:
         cause = tx.holds[0].error or next(iter(tx.halts.values()), "")
         raise TieoutError(f"A row of {replica.spec.target} cannot be put back: {cause}. Mend that, and undo again.")
@@ -88,9 +95,9 @@ def _restore(tx: Transaction, replica: Replica, run: int, after: int) -> list[in
     return ids
 
 
-def _verbatim(replica: Replica) -> Replica:
+def _verbatim(replica: Replica, has_triggers: bool) -> Replica:
     """The replica as a copy of itself: a recorded row has the replica's columns, not the source's."""
-    shape = msgspec.structs.replace(replica.spec.target, has_triggers=replica.projection.has_triggers)
+    shape = msgspec.structs.replace(replica.spec.target, has_triggers=has_triggers)
     key = replica.spec.target_key
     columns = {column.name: column.name for column in shape.columns if not column.generated}
     settings = Settings(owners=replica.spec.settings.owners and Owners("source"))  # so that it does not go back

@@ -5,7 +5,6 @@ failure or rebalance throws away what was read ahead, and reading resumes from t
 """
 
 import contextlib
-import gc
 import logging
 import threading
 import time
@@ -13,21 +12,21 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.failures import MessageHalt
 from tieout.apply.release import Releaser
-from tieout.config import Config
 from tieout.handlers.app import App
+from tieout.handlers.runner import applier_for
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.reader import Reader
 from tieout.kafka.records import Decoders, decode
-from tieout.model.errors import ConfigError, Halt, StandingHalt
+from tieout.model.errors import ConfigError, Halt, StandingHalt, forget_frames
 from tieout.model.messages import STREAMS, Message, Partition, RawEvent
 from tieout.model.retry import is_outage, waiting_out_outages
 from tieout.pg.db import source_of
 from tieout.pipeline import fence, inputs
-from tieout.store import changelog, progress, registry, state
+from tieout.pipeline.direction import Direction
+from tieout.store import changelog, progress, state
 from tieout.store.progress import Step
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import Tracer
@@ -40,21 +39,21 @@ _BACKLOG_RECORDS = 300  # in one reading, from which it pays to read the next ba
 _BATCH_BYTES = 5_000_000
 _ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
-_COLLECT_BYTES = 25_000_000
 _QUIET_SECONDS = 2
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
 
 
 class Consumer:
-    def __init__(self, config: Config, app: App, tracer: Tracer, stop: threading.Event) -> None:
-        self.config = config
+    def __init__(self, direction: Direction, app: App, tracer: Tracer, stop: threading.Event) -> None:
+        self.direction = direction
+        self.config = config = direction.config
         self.stop = stop
         self.halted: Halt | None = None
         self.waiting = False  # for an outage to end
         self.alive_at = time.monotonic()
         self._app = app
         self._tracer = tracer
-        self._applier = Applier(config, app)
+        self._applier = applier_for(direction, app)
         self._releaser = Releaser(self._applier, tracer)
         self._source = source_of(config) if config.installs else None
         self._cluster = Cluster(config)
@@ -62,7 +61,6 @@ class Consumer:
         self._writing: Future[None] | None = None
         self._ahead: list[Message] = []
         self._backlog = False
-        self._collected_at = 0  # bytes read
         self._positions: dict[Partition, int] = {}
         self._replicas: object = None
         self._decoders: Decoders = {}
@@ -176,10 +174,6 @@ class Consumer:
             self._writing = self._writer.submit(self._write, batch, handled)
 
     def _read(self) -> None:
-        # A failure's traceback keeps its whole batch in a cycle, and the collector counts objects, not their bytes.
-        if self._reader.bytes_read - self._collected_at > _COLLECT_BYTES:
-            self._collected_at = self._reader.bytes_read
-            gc.collect()
         size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
         records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
         self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
@@ -195,14 +189,14 @@ class Consumer:
         self._applier.refresh()
         if self._applier.replicas is self._replicas:
             return None
-        topics, self._replicas = registry.input_topics(self._applier.db, self.config), self._applier.replicas
+        topics, self._replicas = self.direction.topics(self._applier.db), self._applier.replicas
         return topics
 
     def _follow(self, topics: list[str] | None) -> bool:
         """Returns whether what has been read ahead was decoded for tables that have changed, and must be read again."""
         if topics is None:
             return False
-        self._decoders = self._applier.decoders()
+        self._decoders = self.direction.decoders(self._applier.replicas.values())
         self._reader.subscribe(topics)
         if self._decoders:
             self._reader.placed = False
@@ -219,7 +213,7 @@ class Consumer:
                         break
                     handled += 1
         messages, self._ahead = self._ahead[:end], self._ahead[end:]
-        return Batch(messages, dict(self._positions)).prepare(self._applier.replicas), handled
+        return Batch(messages, dict(self._positions)).prepare(self.direction, self._applier.replicas), handled
 
     def _place(self) -> None:
         self._ahead, self._placed_at = [], time.monotonic()
@@ -234,7 +228,7 @@ class Consumer:
         def positions() -> dict[Partition, int]:
             self._announce()
             rows = progress.take_over(self._applier.db, partitions)
-            inputs.verify(self.config, self._cluster, self._applier.db)
+            inputs.verify(self.direction, self._cluster, self._applier.db)
             self._require_one_target()
             return {(row.topic, row.partition): row.next_offset for row in rows}
 
@@ -268,6 +262,7 @@ class Consumer:
     def _halt(self, halt: Halt) -> None:
         log.error("Halted: %s", "\n".join([str(halt), *getattr(halt, "__notes__", ())]))
         self.halted = halt
+        forget_frames(halt)
         retrying = waiting_out_outages("The consumer", self._rest, self.stop.is_set)
         retrying(self._in_writer, lambda: state.record(self._applier.db, halt))
 

@@ -12,14 +12,16 @@ import msgspec
 import psycopg
 import pytest
 
+from tieout import plan
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.config import Config, DeadLetters, TargetSection
 from tieout.handlers.app import App
 from tieout.handlers.emit import encode
+from tieout.handlers.loading import wired
+from tieout.handlers.runner import applier_for
 from tieout.model.messages import Event, RawEvent, Reply, Route, StoredRecord
-from tieout.runtime.handlers import wired
 from tieout.store import ddl, outbox, queue, state
 
 _payload = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -28,8 +30,8 @@ _payload = msgspec.json.Decoder(float_hook=Decimal).decode
 class Courier:
     """Delivers events through the real inbox and handler runner, inside a transaction that is rolled back."""
 
-    def __init__(self, applier: Applier) -> None:
-        self._applier = applier
+    def __init__(self, applier: Applier, app: App) -> None:
+        self._applier, self._app = applier, app
         self.conn: psycopg.Connection[Any] = applier.db.conn
 
     def deliver(
@@ -82,7 +84,7 @@ class Courier:
             tx = self._applier.transact("repair", work)
             for cause in tx.new_halts.values():
                 pytest.fail(f"The event would halt the aggregate {aggregate}: {cause}", pytrace=False)
-            if message.kind == "event" and not self._applier.app.handler_for(aggregate, type):
+            if message.kind == "event" and not self._app.handler_for(aggregate, type):
                 pytest.fail(f"No handler takes {aggregate} {type}.", pytrace=False)
             for hold in tx.holds:
                 pytest.fail(f"The event would be parked: {hold.traceback or hold.error}", pytrace=False)
@@ -100,9 +102,9 @@ class Courier:
 @contextlib.contextmanager
 def courier_for(app: App, dsn: str) -> Iterator[Courier]:
     config = Config(f"test{secrets.token_hex(4)}", target=TargetSection(dsn), dead_letters=DeadLetters(attempts=1))
-    with Applier(config, wired(app, config)) as applier, applier.db.transaction():
+    with applier_for(plan.decide(config), app := wired(app, config)) as applier, applier.db.transaction():
         state.migrate(applier.db)
         if not outbox.exists(applier.db):
             applier.db.conn.execute(ddl.script(config, "outbox.sql").encode())
-        yield Courier(applier)
+        yield Courier(applier, app)
         raise psycopg.Rollback

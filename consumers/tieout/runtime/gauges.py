@@ -15,7 +15,6 @@ from tieout.ops.status import disk
 from tieout.ops.status.report import Status, TableStatus
 from tieout.reconcile import schedule
 from tieout.store.disk_usage import DiskUsage
-from tieout.twoway import pair
 
 Sample = tuple[dict[str, object], float | None]
 _VERDICTS = ("agreed", "repaired", "diverged", "unverified")
@@ -57,8 +56,7 @@ def exposition(config: Config, now: Status) -> str:
 
 
 def _families(config: Config, now: Status, common: dict[str, object]) -> Iterator[GaugeMetricFamily]:
-    way_back = pair.back(config)
-    back = _gauges(way_back, now.back) if now.back and way_back else {}
+    back = _gauges(config, now.back) if now.back else {}
     for name, (description, samples) in _gauges(config, now).items():
         family = GaugeMetricFamily(f"tieout_{name}", description)
         mirrored = back[name][1] if name in back and name not in _OF_BOTH else []

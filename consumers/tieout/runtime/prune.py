@@ -4,22 +4,12 @@ import threading
 from collections.abc import Callable
 
 from tieout.config import Config
-from tieout.model.tables import duration
+from tieout.model.times import duration
 from tieout.pg.db import Database
-from tieout.pipeline import fence
-from tieout.store import beats, changelog, commands, conflicts, inbox, markers, outbox, progress, registry
+from tieout.store import beats, changelog, commands, inbox, markers, outbox, progress
 
 _INBOX_BATCH = 5_000
 _PAUSE = 0.05
-
-
-def forget_pushes(config: Config, target: Database, stop: threading.Event) -> None:
-    """A value that was sent, and that a later poll has not shown, never will be. It must not excuse a real conflict."""
-    if sent := conflicts.long_sent(target):
-        fence.catch_up(
-            config, target, target, [r for r in registry.read(target).values() if r.spec.settings.sink], stop
-        )
-        conflicts.settle(target, sent)
 
 
 def prune(config: Config, source: Database | None, target: Database | None, stop: threading.Event) -> None:

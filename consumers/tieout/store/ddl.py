@@ -4,9 +4,10 @@ import psycopg
 
 from tieout.config import Config
 from tieout.model.errors import TieoutError
-from tieout.model.retry import on_lock_timeout, wait_until
-from tieout.model.tables import Settings, Shape
-from tieout.pg import catalog, scripts
+from tieout.model.retry import on_lock_timeout
+from tieout.model.settings import Settings
+from tieout.model.tables import Shape
+from tieout.pg import catalog, dumps, scripts
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database, literal, quote
 from tieout.store.installation import kept_and_own
@@ -33,7 +34,7 @@ def run_ddl(db: Database, statements: str) -> None:
         on_lock_timeout(_LOCK_PATIENCE)(attempt)
     except psycopg.errors.LockNotAvailable:
         raise TieoutError(
-            f"For {_LOCK_PATIENCE} s another transaction has held a lock that this needs in the source. "
+            f"For {_LOCK_PATIENCE} s another transaction has held a lock that this needs in the {db.side}. "
             "Find it in pg_stat_activity, and run this again when it has ended."
         ) from None
 
@@ -42,7 +43,7 @@ def installed_format(db: Database, part: str) -> int | None:
     if not db.value("select to_regclass('tieout.versions')"):
         return None
     found: int | None = db.value("select version from tieout.versions where part = $1", part)
-    scripts.check_version("source", found, FORMAT)
+    scripts.check_version(db.side, found, FORMAT)
     return found
 
 
@@ -66,13 +67,6 @@ def run_each(db: Database, statements: str) -> None:
         for (statement,) in db.conn.execute(query.encode()).fetchall():
             db.conn.execute(statement.encode())
     db.conn.execute(rest.encode())
-
-
-def drop_slot(db: Database, slot: str) -> None:
-    ours = "from pg_replication_slots where slot_name = $1 and database = current_database()"
-    wait_until(lambda: not db.value(f"select active {ours}", slot), 15)
-    db.run(f"select pg_terminate_backend(active_pid, 5000) {ours} and active", slot)
-    db.run(f"select pg_drop_replication_slot(slot_name) {ours}", slot)
 
 
 def capture_call(config: Config, name: str, settings: Settings, shape: Shape, key: tuple[str, ...]) -> str:
@@ -108,3 +102,12 @@ def set_topics(db: Database, partitions: dict[str, int], *, wal: bool) -> None:
         *arrays(list(partitions.items()), 2),
         wal,
     )
+
+
+def grants(config: Config) -> str:
+    emitters = config.source.emitters if config.source else ()
+    text = dumps.script() + "".join(script(config, "grant_emitter.sql", role=role) for role in emitters)
+    role = str(config.connect.config.get("database.user", "")) if config.connect else ""
+    if role and not role.startswith("${"):
+        text += script(config, "grant_connector.sql", role=role)
+    return text

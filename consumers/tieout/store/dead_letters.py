@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from tieout.model.errors import ConfigError
-from tieout.model.messages import StoredRecord, position
+from tieout.model.messages import HeldAs, StoredRecord, position
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.store import held, registry, state
@@ -192,7 +192,7 @@ def count_held(db: Database, ids: list[int]) -> int:
 def records(db: Database, ids: list[int], *, only_changes: bool = False) -> list[StoredRecord]:
     wanted = "id = any ($1::bigint[]) and (version is not null or not $2)"
     rows = db.rows(f"select id, {held.RAW_COLUMNS} from @.held where {wanted}", array(ids), only_changes)
-    return [held.stored_record(row[1:], row[0]) for row in rows]
+    return [held.stored_record(row[1:], HeldAs(row[0])) for row in rows]
 
 
 def rewrite(db: Database, held_id: int, value: bytes) -> None:

@@ -9,7 +9,7 @@ from uuid import UUID
 import msgspec
 
 from tieout.model.errors import redact
-from tieout.model.messages import Change, Message, RawEvent, Record, StoredRecord, key_text
+from tieout.model.messages import NOT_HELD, Change, HeldAs, Message, RawEvent, Record, StoredRecord, held_as, key_text
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.store import inbox
@@ -60,10 +60,10 @@ def raw_columns(record: Record) -> tuple[Any, ...]:
     return record.topic(), record.partition(), record.offset(), record.key(), record.value(), headers
 
 
-def stored_record(row: Sequence[Any], held_id: int | None = None) -> StoredRecord:
+def stored_record(row: Sequence[Any], held: HeldAs = NOT_HELD) -> StoredRecord:
     topic, partition, offset, key, value, headers = row
     return StoredRecord(
-        topic, key, value, [tuple(pair) for pair in msgspec.msgpack.decode(headers) or ()], partition, offset, held_id
+        topic, key, value, [tuple(pair) for pair in msgspec.msgpack.decode(headers) or ()], partition, offset, held
     )
 
 
@@ -81,7 +81,7 @@ def add(db: Database, holds: Sequence[Hold]) -> None:
             message.event_id,
             message.version if isinstance(message, Change) else None,
         )
-        if held_id := getattr(record, "held_id", None):
+        if held_id := held_as(record).id:
             again.append((*row, held_id))
         else:
             new.append(row + raw_columns(record))
@@ -132,15 +132,11 @@ def take_releasable(db: Database, after: int, rows: int, size: int) -> list[Stor
     )
     if claims := [row[1] for row in taken if row[1]]:
         inbox.forget(db, claims)
-    records = []
-    for held_id, _, is_owed, was_ordered, *raw in sorted(taken, key=lambda row: row[0]):
-        records.append(record := stored_record(raw, held_id))
-        record.is_owed, record.was_ordered = is_owed, was_ordered
-    return records
+    return [stored_record(row[4:], HeldAs(row[0], *row[2:4])) for row in sorted(taken, key=lambda row: row[0])]
 
 
 def finish_release(db: Database, records: Sequence[StoredRecord]) -> None:
-    ids = array([record.held_id for record in records])
+    ids = array([record.held.id for record in records])
     db.run("delete from @.held where id = any ($1::bigint[]) and state = 'releasing'", ids)
 
 
@@ -210,6 +206,12 @@ def set_state(db: Database, stream: str, state: HeldState) -> None:
     db.run("update @.held set state = $2 where stream = $1", stream, state)
 
 
-def versions(db: Database, ids: Sequence[int]) -> dict[int, int]:
-    rows = db.rows("select id, version from @.held where id = any ($1::bigint[]) and version is not null", array(ids))
-    return {held_id: int(version) for held_id, version in rows}
+def restore_versions(db: Database, changes: list[Change]) -> list[Change]:
+    """A held change keeps the version that it was held with. Returns those that had none, being unreadable then."""
+    ids = [held_as(change.record).id for change in changes]
+    versions = dict(
+        db.rows("select id, version from @.held where id = any ($1::bigint[]) and version is not null", array(ids))
+    )
+    for change, held_id in zip(changes, ids, strict=True):
+        change.version = int(versions.get(held_id, change.version))
+    return [change for change, held_id in zip(changes, ids, strict=True) if held_id not in versions]

@@ -1,14 +1,14 @@
 """Inspects what outbox_sql/ puts in the source."""
 
-import time
 from datetime import datetime
+from typing import cast
 
 import msgspec
 import psycopg
 
-from tieout.model.tables import Settings, Shape, Table
+from tieout.model.settings import Settings
+from tieout.model.tables import Shape
 from tieout.pg import catalog
-from tieout.pg.catalog import Relation
 from tieout.pg.db import Database, quote
 
 
@@ -43,33 +43,14 @@ class Health(msgspec.Struct):
     wal_bytes: int
 
 
-def slot_status(db: Database, slot: str) -> str | None:
-    ours = "slot_name = $1 and database = current_database()"
-    return next(
-        iter(db.column(f"select coalesce(wal_status, 'lost') from pg_replication_slots where {ours}", slot)), None
-    )
-
-
-def published(db: Database, shape: Shape) -> Captured | None:
-    """What `captured` is to a table with triggers, for one that is read from the log."""
-    storage = db.value(
-        """select md5(concat(r.oid, (select string_agg(concat(oid, ':', relfilenode), ',' order by oid) from pg_class
-                                     where oid in (select prrelid union select relid from pg_partition_tree(prrelid)))))
-           from @.pipeline join pg_publication p on pubname = slot || '__wal' join pg_publication_rel r
-             on prpubid = p.oid
-           where prrelid = to_regclass($1)""",
-        catalog.qualified(shape),
-    )
-    return Captured("", str(shape), True, storage) if storage else None
-
-
-def capture_of(db: Database, table: Table, known: list[Captured]) -> Captured | None:
-    return published(db, table.source) if table.settings.kind == "wal" else triggers_of(table.name, table.source, known)
-
-
-def shaped_now(db: Database | None, settings: Settings) -> int:
-    """What `Table.shaped_at` is for columns as they are now."""
-    return next_version(db) if db and settings.kind == "trigger" else time.time_ns() // 1_000_000
+def published(db: Database, shape: Shape) -> str | None:
+    """The digest of a table's storage, if the second connector's publication has it."""
+    select = """select md5(concat(r.oid, (
+                    select string_agg(concat(oid, ':', relfilenode), ',' order by oid) from pg_class
+                    where oid in (select prrelid union select relid from pg_partition_tree(prrelid)))))
+                from @.pipeline join pg_publication p on pubname = slot || '__wal'
+                join pg_publication_rel r on prpubid = p.oid where prrelid = to_regclass($1)"""
+    return cast(str | None, db.value(select, catalog.qualified(shape)))
 
 
 def captured(db: Database) -> list[Captured]:
@@ -81,12 +62,6 @@ def captured(db: Database) -> list[Captured]:
                   case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
            from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
     )
-
-
-def locate(db: Database, name: str, settings: Settings, known: list[Captured]) -> Relation:
-    """The table of this name or, if its owner has renamed it, the one that has its triggers."""
-    renamed = next((table.source for table in known if table.table_name == name), name)
-    return catalog.find(db, name, views=settings.kind == "poll") or catalog.require(db, renamed)
 
 
 def triggers_of(name: str, shape: Shape, known: list[Captured]) -> Captured | None:

@@ -41,11 +41,11 @@ class Guard(Enum):
 class Ledger:
     """Writers of one key never race: a key lives in one partition, and any other writer locks the whole table."""
 
-    def __init__(self, table_id: int, key_types: Sequence[str], kind: str) -> None:
+    def __init__(self, table_id: int, key_types: Sequence[str], version_type: str) -> None:
         self._table_id = table_id
         self.name = f"@.ledger_{table_id}"
         self.key_types = key_types
-        self.version_type = "bigint" if kind == "trigger" else "numeric"  # a log's is wider than 64 bits
+        self.version_type = version_type
         self.keys = [f"k{number}" for number in range(1, len(key_types) + 1)]
         # 1.0 and 1.00 are one key, but two texts, and so two partitions.
         self.loose = any(type not in _EXACT_TYPES and not type.startswith("timestamp") for type in key_types)

@@ -53,9 +53,9 @@ def request(db: Database, ids: Sequence[int]) -> datetime:
     db.run(
         "update @.polls set wanted_at = $2 where table_id = any ($1::int[])",
         array(ids),
-        now := db.value("select now()"),
+        now := db.now(),
     )
-    return now  # type: ignore[no-any-return]
+    return now
 
 
 def differing(db: Database, table_id: int, keys: str, digests: str) -> tuple[list[tuple[int, int]], int | None]:

@@ -6,11 +6,10 @@ from datetime import datetime
 
 import msgspec
 
-from tieout.apply.projection import Projection
-from tieout.config import Config
+from tieout.config.kinds import settings_type
 from tieout.model.errors import ConfigError, nearest
 from tieout.model.lifecycle import TableState, Transition
-from tieout.model.tables import INTEGERS, Column, Shape, Table
+from tieout.model.tables import INTEGERS, Column, Table
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
@@ -70,16 +69,17 @@ class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
 
     @functools.cached_property
     def ledger(self) -> Ledger:
-        return Ledger(self.id, self.key_types, self.spec.settings.kind)
-
-    @functools.cached_property
-    def projection(self) -> Projection:
-        return Projection(self.spec, self.ledger, self.input_types, loaded=self.loaded)
+        return Ledger(self.id, self.key_types, self.spec.settings.version_type)
 
 
 def _select(db: Database, condition: str, *parameters: object) -> list[Replica]:
     select = f"select to_json(t) from (select *, {_STATE} as state from @.tables where {condition}) t order by name"
-    return msgspec.convert(db.column(select, *parameters), list[Replica])
+    rows = db.column(select, *parameters)
+    replicas = msgspec.convert(rows, list[Replica])
+    for replica, section in zip(replicas, (row["spec"]["settings"] for row in rows), strict=True):
+        settings = msgspec.convert(section, settings_type(section, f"[tables.{replica.name}]"))
+        replica.spec = msgspec.structs.replace(replica.spec, settings=settings)
+    return replicas
 
 
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
@@ -88,6 +88,11 @@ def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
 
 def find(db: Database, name: str) -> Replica | None:
     return next(iter(_select(db, "name = $1 and not removed", name)), None)
+
+
+def with_capture(db: Database, capture: str) -> list[Replica]:
+    """For a capture that needs its own tables often: most pipelines have none of them."""
+    return _select(db, "not removed and spec #>> '{settings,capture}' = $1", capture)
 
 
 def revision(db: Database) -> int:
@@ -104,18 +109,6 @@ def move(db: Database, name: str, transition: Transition) -> bool:
 
 def by_id(db: Database, table_id: int) -> Replica:
     return _select(db, "id = $1", table_id)[0]
-
-
-def marked_topics(db: Database, config: Config) -> list[str]:
-    """The topics that our own connectors write, and that our fences therefore reach."""
-    logged = db.column(
-        "select spec -> 'source' from @.tables where not removed and spec #>> '{settings,capture}' = 'wal'"
-    )
-    return [*config.own_topics, *(config.wal_topic(shape) for shape in msgspec.convert(logged, list[Shape]))]
-
-
-def input_topics(db: Database, config: Config) -> list[str]:
-    return [*marked_topics(db, config), *config.polled_topics, *config.subscribed_topics, *config.foreign_topics]
 
 
 def require(db: Database, name: str) -> Replica:
@@ -183,7 +176,7 @@ def save(db: Database, table: Table, old: Replica | None, load_version: int = 0)
             same_replica = str(old.spec.target) == str(table.target)
             mark_unverified(db, table.name, "its columns or their mapping changed", cause_known=same_replica)
         if key_types != old.key_types:
-            Ledger(old.id, key_types, table.settings.kind).retype(db)
+            Ledger(old.id, key_types, table.settings.version_type).retype(db)
         return
     db.run("delete from @.tables where name = $1", table.name)
     table_id = db.value(
@@ -193,7 +186,7 @@ def save(db: Database, table: Table, old: Replica | None, load_version: int = 0)
         load_version,
         old.revision + 1 if old else 1,
     )
-    Ledger(table_id, key_types, table.settings.kind).create(db)
+    Ledger(table_id, key_types, table.settings.version_type).create(db)
 
 
 def remove(db: Database, replica: Replica) -> None:

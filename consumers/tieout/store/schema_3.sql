@@ -53,3 +53,11 @@ create table rivals (
     image text not null,
     id bigint generated always as identity primary key
 );
+
+-- Each job's last success and last error, in whichever process it ran.
+create table jobs (
+    name text primary key,
+    succeeded_at timestamptz,
+    failed_at timestamptz,
+    error text
+) with (fillfactor = 20);

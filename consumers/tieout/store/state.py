@@ -40,7 +40,7 @@ class Halted(msgspec.Struct):
 def migrate(db: Database) -> None:
     with db.locked("migrate"), db.transaction():
         found = db.value("select format from @.pipeline") if db.exists() else 0
-        scripts.check_version("target", found, FORMAT)
+        scripts.check_version(db.side, found, FORMAT)
         path = db.value("show search_path")
         for step in range(found + 1, FORMAT + 1):
             db.conn.execute(scripts.render(__package__, f"schema_{step}.sql", schema=db.schema).encode())
@@ -50,10 +50,10 @@ def migrate(db: Database) -> None:
 
 def read(db: Database) -> State:
     if not db.exists():
-        raise ConfigError("This pipeline is not set up in the target. Run: tieout setup")
-    scripts.check_version("target", found := db.value("select format from @.pipeline"), FORMAT)
+        raise ConfigError(f"This pipeline is not set up in the {db.side}. Run: tieout setup")
+    scripts.check_version(db.side, found := db.value("select format from @.pipeline"), FORMAT)
     if found < FORMAT:
-        raise ConfigError("Our tables in the target are from an older tieout. Upgrade them with: tieout setup")
+        raise ConfigError(f"Our tables in the {db.side} are from an older tieout. Upgrade them with: tieout setup")
     return db.structs(State, "select * from @.pipeline")[0]
 
 

@@ -1,12 +1,17 @@
 """Tables that both sides write take two pipelines. The second is the first with the databases swapped."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 
-from tieout.config import Config, ConnectSection, SourceSection, TargetSection
-from tieout.model.errors import TieoutError
-from tieout.model.tables import OUTLINE, Buckets, Owners, Settings
+from tieout.apply.writer import ReplicaWriter
+from tieout.config import Config, ConnectSection, Sides, SourceSection, TargetSection
+from tieout.config.kinds import TriggerSettings
+from tieout.model.errors import ConfigError
+from tieout.model.settings import Buckets, Owners, Settings
+from tieout.model.tables import OUTLINE, Shape
+from tieout.pg import mapping
+from tieout.pg.catalog import Relation
+from tieout.twoway.polled_side import PolledSideWriter, PushWriter
+from tieout.twoway.writers import TwoWayWriter
 
 
 def back(config: Config) -> Config | None:
@@ -34,17 +39,14 @@ def back(config: Config) -> Config | None:
         folder=config.folder,
         loaded_from=config.loaded_from,
         is_back=True,
+        sides=Sides(source="target", target="target" if pushes else "source"),
     )
-
-
-def both(config: Config) -> list[Config]:
-    return [config, *filter(None, [back(config)])]
 
 
 def _mirror(name: str, table: Settings, schema: str) -> Settings:
     assert table.owners is not None
     rename = table.target_name
-    return Settings(
+    return TriggerSettings(
         target=f"{schema}.{OUTLINE}{name}" if table.sink else name,
         key=tuple(map(rename, table.key)),
         columns={origin: copy for copy, origin in table.columns.items()},
@@ -62,18 +64,25 @@ def _mirror(name: str, table: Settings, schema: str) -> Settings:
     )
 
 
-def reworded(text: str) -> str:
-    """What the pipeline of the way back says, for someone who knows only the one in tieout.toml."""
-    text = re.sub(r"\btieout (?=dlq|connector|sql|explain|repartition|reconcile [^-])", "tieout --back ", text)
-    sides = r"(?<=[Tt]he )(source|target)\b|\b(source|target)(?=\.dsn)"
-    return "On the way back: " + re.sub(sides, lambda side: "target" if side[0] == "source" else "source", text)
+def writer_of(settings: Settings) -> type[ReplicaWriter] | None:
+    """None for a table that only one side writes."""
+    if settings.sink:
+        return PushWriter if settings.pushes else PolledSideWriter
+    return TwoWayWriter if settings.owners else None
 
 
-@contextlib.contextmanager
-def from_behind(direction: Config | None = None) -> Iterator[None]:
-    try:
-        yield
-    except TieoutError as error:
-        if direction is None or direction.is_back:
-            error.args = (reworded(str(error.args[0])),)
-        raise
+def require_owners(name: str, settings: Settings, source: Relation, target: Shape) -> None:
+    """Refuse a field that both sides have and nobody owns, and one that the target cannot take."""
+    place, shared = f"[tables.{name}]", mapping.source_side(name, settings, source)[0].names
+    common = [column for column in source.shape.names if settings.target_name(column) in target.names]
+    if unowned := [column for column in common if column not in (*shared, *settings.exclude)]:
+        raise ConfigError(
+            f"Both sides of {place} have {', '.join(unowned)}, and `owners` gives no owner. "
+            "List each under `source` or `target`, or in `exclude` if each side keeps its own."
+        )
+    for column in shared:
+        if (copy := settings.target_name(column)) not in target.names or target.column(copy).generated:
+            raise ConfigError(f"{target} has no column {copy} that can be written. Mend `columns` in {place}.")
+        scale = re.fullmatch(r"numeric\(\d+,(\d+)\)", target.column(copy).sized)
+        if scale and column in settings.owned("source") and settings.digits.get(column, 0) > int(scale[1]):
+            raise ConfigError(f"{target}.{copy} takes {scale[1]} decimals. Lower `round` in {place} to that.")

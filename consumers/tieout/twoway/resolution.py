@@ -11,68 +11,75 @@ from uuid import uuid4
 import msgspec
 
 from tieout.apply.images import Prepared
-from tieout.config import Config
+from tieout.apply.projection import Projection
+from tieout.config.kinds import TriggerSettings
 from tieout.model.errors import ConfigError, TieoutError, nearest
 from tieout.model.messages import NO_IMAGE, Change
-from tieout.model.tables import Settings
 from tieout.pg.db import Database, target_of
+from tieout.pipeline.direction import Direction
 from tieout.reconcile.table import Reconciler
 from tieout.store import changelog, conflicts, queue, registry, state
 from tieout.store.conflicts import Conflict
 from tieout.store.registry import Replica
-from tieout.twoway import pair, pushes
+from tieout.twoway import pushes
+from tieout.twoway.projection import TwoWayProjection
 
 Resolution = Literal["restore", "accept", "dismiss"]
 
 _KEYS_AT_ONCE = 500
 
 
-def _logs(config: Config) -> Iterator[tuple[Config, Database]]:
-    if config.is_back:
+def _logs(forward: Direction) -> Iterator[tuple[Direction, Database]]:
+    """Each direction logs its own source's conflicts in its own target."""
+    if forward.config.is_back:
         raise ConfigError("The conflicts of both directions are in one list. Leave out --back.")
-    if len(directions := pair.both(config)) == 1:
+    if forward.back is None:
         raise ConfigError("No table has `owners`, so there can be no conflict.")
-    for direction in directions:
-        with target_of(direction) as db:
+    for direction in forward.both:
+        with target_of(direction.config) as db:
             state.read(db)
             yield direction, db
 
 
-def lines(config: Config, table: str | None = None, *, resolved: bool = False, limit: int = 50) -> list[Conflict]:
+def lines(forward: Direction, table: str | None = None, *, resolved: bool = False, limit: int = 50) -> list[Conflict]:
     """The open ones, or the resolved, latest first. `table` may be either side's name for it."""
-    names = [n for name, t in config.tables.items() if table in (name, t.target) for n in (name, t.target or name)]
+    names = [
+        n for name, t in forward.config.tables.items() if table in (name, t.target) for n in (name, t.target or name)
+    ]
     if table is not None and not names:
-        known = [n for name, t in config.tables.items() if t.owners for n in (name, t.target or name)]
+        known = [n for name, t in forward.config.tables.items() if t.owners for n in (name, t.target or name)]
         raise ConfigError(f"No two-way table is called {table!r}.{nearest(table, known)}")
-    found = [one for way, db in _logs(config) for one in conflicts.latest(db, way.is_back, names, resolved, limit)]
+    found = [
+        one for way, db in _logs(forward) for one in conflicts.latest(db, way.config.is_back, names, resolved, limit)
+    ]
     return sorted(found, key=lambda one: one.at, reverse=True)[:limit]
 
 
-def conflict(config: Config, id: int) -> Conflict:
-    return _by_ids(config, [id])[0]
+def conflict(forward: Direction, id: int) -> Conflict:
+    return by_ids(forward, [id])[0]
 
 
-def _by_ids(config: Config, ids: Sequence[int]) -> list[Conflict]:
+def by_ids(forward: Direction, ids: Sequence[int]) -> list[Conflict]:
     found = []
-    for direction, db in _logs(config):
-        found += conflicts.by_ids(db, direction.is_back, ids)
+    for direction, db in _logs(forward):
+        found += conflicts.by_ids(db, direction.config.is_back, ids)
     for id in set(ids) - {one.id for one in found}:
         raise ConfigError(f"There is no conflict {id}. See those that there are: tieout conflicts list")
     return found
 
 
-def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> int:
+def resolve(forward: Direction, ids: Sequence[int], how: Resolution, who: str) -> int:
     """Restore the owner's present value on the other side, accept the logged one on the owner's, or only close it."""
-    found = _by_ids(config, ids)
+    found = by_ids(forward, ids)
     for one in found:
         if one.resolution:
             raise ConfigError(f"Conflict {one.id} is resolved already: {one.resolution}, by {one.resolved_by}.")
-    for direction, db in _logs(config):
-        ours = [one for one in found if (one.side == "target") == direction.is_back]
+    for direction, db in _logs(forward):
+        ours = [one for one in found if (one.side == "target") == direction.config.is_back]
         if how == "restore":
-            _restore(config, direction, db, ours)
+            _restore(forward, direction, db, ours)
         with db.transaction():
-            if conflicts.close(db, direction.is_back, ids, how, who) != len(ours):
+            if conflicts.close(db, direction.config.is_back, ids, how, who) != len(ours):
                 raise TieoutError("Someone else has just resolved one of these. See: tieout conflicts list")
             replicas = registry.read(db)
             for one in ours if how == "accept" else ():
@@ -80,19 +87,19 @@ def resolve(config: Config, ids: Sequence[int], how: Resolution, who: str) -> in
     return len(found)
 
 
-def _restore(config: Config, direction: Config, db: Database, chosen: list[Conflict]) -> None:
+def _restore(forward: Direction, direction: Direction, db: Database, chosen: list[Conflict]) -> None:
     """It is a repair of those rows, from the owner's side. With a sink, one direction repairs both ways."""
     by_table = defaultdict(list)
     for one in chosen:
         by_table[one.table].append(one)
     for name, group in by_table.items():
         table = registry.require(db, name).spec
-        if table.settings.kind == "poll" and not all(one.field for one in group):
+        if (polled := table.settings.sink and not table.settings.pushes) and not all(one.field for one in group):
             raise ConfigError(
                 "We cannot create or delete that row for you. Do it in the source, and then use --dismiss."
             )
-        across = table.settings.kind != "poll"
-        mender = next(other for other in pair.both(config) if (other.is_back != direction.is_back) == across)
+        across = not polled
+        mender = next(other for other in forward.both if (other.config.is_back != direction.config.is_back) == across)
         with contextlib.closing(Reconciler(mender, threading.Event())) as reconciler:
             theirs = registry.require(reconciler.target, table.name_across if across else name).spec
             places = [(table.target_key if across else table.key).index(column) for column in theirs.key]
@@ -103,7 +110,7 @@ def _restore(config: Config, direction: Config, db: Database, chosen: list[Confl
                     raise TieoutError(f"The owner's value could not be restored. {verdict.summary}")
 
 
-def _accept(direction: Config, db: Database, replica: Replica, one: Conflict) -> None:
+def _accept(direction: Direction, db: Database, replica: Replica, one: Conflict) -> None:
     """An ordinary write on the owner's side, which its capture then sends on."""
     table, key = replica.spec, tuple(one.key)
     if one.action == "truncate":
@@ -112,21 +119,22 @@ def _accept(direction: Config, db: Database, replica: Replica, one: Conflict) ->
     if table.settings.pushes:
         action = "create" if one.action == "insert" else one.action
         queue.add(
-            db.beside(direction.partner.state_schema),
+            db.beside(direction.config.partner.state_schema),
             table.settings.sink or "",
             [(uuid4(), *pushes.call(table, action, key, values))],
         )
         return
-    if one.action != "delete" and replica.projection.lacks(db, [key])[0] != (one.action == "insert"):
+    if one.action != "delete" and Projection(replica).lacks(db, [key])[0] != (one.action == "insert"):
         fate = "has that row already" if one.action == "insert" else "no longer has that row"
         raise ConfigError(f"Conflict {one.id} cannot be accepted: the owner {fate}. Use --restore or --dismiss.")
     image = values | dict(zip(table.key, key, strict=True))
     mapping = {copy: origin for copy, origin in table.mapping.items() if set(table.inputs([copy])) <= image.keys()}
-    plain = msgspec.structs.replace(replica, spec=msgspec.structs.replace(table, settings=Settings(), mapping=mapping))
-    plain.projection.heeds_triggers = True
+    plain = msgspec.structs.replace(
+        replica, spec=msgspec.structs.replace(table, settings=TriggerSettings(), mapping=mapping)
+    )
     raw = NO_IMAGE if one.action == "delete" else msgspec.Raw(msgspec.json.encode(image))
     prepared = Prepared(plain, [Change(1, "change", table.name, key, raw=raw)])
-    plain.projection.write(db, prepared.rows(prepared.changes))
+    TwoWayProjection(plain, as_a_person=True).write(db, prepared.rows(prepared.changes))
 
 
 def contended(source: Database, target: Database, back: Database, window: float, skew: float) -> int:

@@ -5,43 +5,44 @@ from collections import defaultdict
 import msgspec
 import psycopg
 
-from tieout.apply.changes import TableWriter
 from tieout.apply.images import Prepared
+from tieout.apply.projection import Projection
 from tieout.apply.transaction import Transaction
-from tieout.config import Config
+from tieout.apply.writer import ReplicaWriter
 from tieout.model.errors import Referenced
 from tieout.model.messages import NO_IMAGE, Change, Key
-from tieout.model.tables import Owners
+from tieout.model.settings import Owners
 from tieout.pg.catalog import qualified
 from tieout.pg.db import literal, quote
-from tieout.store import accounts, changelog, conflicts, registry
+from tieout.pipeline.direction import Direction
+from tieout.store import accounts, changelog, conflicts
 from tieout.store.conflicts import ROW, NewConflict
 from tieout.store.ledger import Entry
 from tieout.store.registry import Replica
-from tieout.twoway import pushes
+from tieout.twoway.projection import TwoWayProjection
 
 
-class SharedWriter(TableWriter):
-    _passing = (*TableWriter._passing, psycopg.errors.ForeignKeyViolation, Referenced)  # the other row may follow
+class TwoWayWriter(ReplicaWriter):
+    _passing = (*ReplicaWriter._passing, psycopg.errors.ForeignKeyViolation, Referenced)  # the other row may follow
 
-    def __init__(self, tx: Transaction, replica: Replica, config: Config) -> None:
-        super().__init__(tx, replica, config)
-        self._table, self._partner = replica.spec, config.partner
+    projection_type = TwoWayProjection
+    projection: TwoWayProjection
+
+    def __init__(self, direction: Direction, tx: Transaction, replica: Replica, projection: Projection) -> None:
+        super().__init__(direction, tx, replica, projection)
+        self._table, self._partner = replica.spec, direction.config.partner
         self._fresh: dict[Key, list[Change]] = defaultdict(list)  # each key's changes that the ledger lacks, in order
-        self._restate: set[Key] = set()
+        self._restate: set[Key] = set()  # rows that the other direction must send again
         self._strays: list[Change] = []  # creations of a key that the replica has, of its own making
         self._created: list[Change] = []  # what makes a row that the replica lacks
+
+    @classmethod
+    def can_prepare(cls, changes: list[Change]) -> bool:
+        return False
 
     def truncate(self, truncate: Change) -> None:
         if not self._table.settings.makes_rows:
             conflicts.add(self.tx.db, self._table.name, [_conflict(truncate, ROW, "truncate")])
-        elif self._table.settings.pushes:
-            registry.mark_unverified(
-                self.tx.db.beside(self._partner.state_schema),
-                self._table.name_across,
-                "it was truncated",
-                cause_known=True,
-            )
         super().truncate(truncate)
 
     def write(self, changes: list[Change], prepared: Prepared | None) -> None:
@@ -64,26 +65,20 @@ class SharedWriter(TableWriter):
             self._state_again(sorted(self._restate))
         db.run("set local lock_timeout = default; set local tieout.quiet = ''")
 
-    def _project(self, prepared: Prepared, changes: list[Change]) -> list[Change]:
-        if not self._table.settings.pushes:
-            return super()._project(prepared, changes)
-        there = self.tx.db.beside(self._partner.state_schema)
-        return self._isolate(changes, lambda part: pushes.push(there, self._table, part, self._fresh))
-
     def _write_rows(self, prepared: Prepared, part: list[Change], *, rewrite: bool = False) -> None:
         """Only a DELETE that the rows' owner ran may cascade here: a new key or a repair must not.
 
         A row that needs another's unique value first waits for it, since an UPDATE does best once that is free.
         """
         unasked = [change.key for change in part if change.raw == NO_IMAGE and (not change.edit or change.edit.update)]
-        self.replica.projection.refuse_cascade(self.tx.db, unasked)
+        self.projection.refuse_cascade(self.tx.db, unasked)
         rekeyed = [change.key for change in part if change.raw == NO_IMAGE and change.edit and change.edit.update]
-        self.replica.projection.refuse_losing_own(self.tx.db, rekeyed)
+        self.projection.refuse_losing_own(self.tx.db, rekeyed)
         super()._write_rows(prepared, part, rewrite=rewrite and not self.tx.is_first_try)
 
     def _examine(self, changes: list[Change]) -> None:
-        """Before anything is written: which changes are news, which trespass, and which make a row anew."""
-        db, table, polled = self.tx.db, self._table, self._table.settings.kind == "poll"
+        """Before anything is written: which changes are news, which are conflicts, and which make a row anew."""
+        db, table = self.tx.db, self._table
         keys = list({change.key for change in changes})
         entries: dict[Key, Entry] = dict(zip(keys, self.replica.ledger.entries(db, keys), strict=True))
         fresh: dict[Key, list[Change]] = defaultdict(list)
@@ -91,22 +86,22 @@ class SharedWriter(TableWriter):
             version, event_id, _ = entries[change.key]
             if change.edit and change.version > (version or 0) and change.event_id != event_id:
                 fresh[change.key].append(change)
-        if polled:
-            pushes.infer_edits(db, table, fresh, {key: entry[2] for key, entry in entries.items()})
+        self._find_edits(fresh, entries)
         if found := self._conflicts(changes):
             conflicts.add(db, table.name, found)
-        if table.settings.makes_rows and table.theirs and not table.settings.pushes:
+        if table.settings.makes_rows and table.theirs:
             self._examine_rows({change.key: change for change in changes}, entries, fresh)
-        if polled and self.tx.mode == "repair":  # the target's own fields are mended by sending them again
-            self._restate.update(keys)
         self._fresh.update(fresh)
+
+    def _find_edits(self, fresh: dict[Key, list[Change]], entries: dict[Key, Entry]) -> None:
+        """Triggers have said who changed which columns."""
 
     def _examine_rows(
         self, latest: dict[Key, Change], entries: dict[Key, Entry], fresh: dict[Key, list[Change]]
     ) -> None:
         """An edit to a row that was here may still be on its way to the source, and would land on the new one."""
         db, unknown = self.tx.db, []
-        for key, lacks in zip(latest, self.replica.projection.lacks(db, list(latest)), strict=True):
+        for key, lacks in zip(latest, self.projection.lacks(db, list(latest)), strict=True):
             history, (version, _, image) = fresh.get(key, []), entries[key]
             creation = next(filter(self._creates, reversed(history)), None)
             if version is not None if lacks else creation:
@@ -129,7 +124,7 @@ class SharedWriter(TableWriter):
         settings = msgspec.structs.replace(self._table.settings, owners=Owners("source"), round={})
         whole = msgspec.structs.replace(self.replica, spec=msgspec.structs.replace(self._table, settings=settings))
         prepared = Prepared(whole, creations)
-        whole.projection.write(self.tx.db, prepared.rows(prepared.changes))
+        TwoWayProjection(whole).write(self.tx.db, prepared.rows(prepared.changes))
 
     def _altered_on_insert(self) -> list[Key]:
         """The new rows in which a BEFORE trigger has set a field that its side owns."""
@@ -139,7 +134,7 @@ class SharedWriter(TableWriter):
         )
         if not (self._created and db.value(before_insert, qualified(self._table.target))):
             return []
-        rows = self.replica.projection.images(db, [change.key for change in self._created], list(theirs))
+        rows = self.projection.images(db, [change.key for change in self._created], list(theirs))
         return [
             change.key
             for change, row in zip(self._created, rows, strict=True)
@@ -160,7 +155,9 @@ class SharedWriter(TableWriter):
                     found.append(_conflict(change, ROW, "insert" if row else "delete", row))
             elif set(change.edit.changed) & set(table.theirs.values()):
                 edits.append(change)
-        for change, owners in zip(edits, self._owners_rows([change.key for change in edits]), strict=True):
+        for change, owners in zip(
+            edits, self._owners_rows([change.key for change in edits]) if edits else [], strict=True
+        ):
             image, changed = change.image or {}, change.edit.changed if change.edit else ()
             found += [
                 _conflict(change, field, "update", image.get(field), (owners or {}).get(copy))
@@ -170,13 +167,7 @@ class SharedWriter(TableWriter):
         return found
 
     def _owners_rows(self, keys: list[Key]) -> list[dict[str, str | None] | None]:
-        if not keys:
-            return []
-        if self._table.settings.pushes:  # as it was last polled
-            there = self.tx.db.beside(self._partner.state_schema)
-            entries = registry.require(there, self._table.name_across).ledger.entries(there, keys)
-            return [msgspec.json.decode(image or "null") for _, _, image in entries]
-        return self.replica.projection.images(self.tx.db, keys, list(self._table.theirs))
+        return self.projection.images(self.tx.db, keys, list(self._table.theirs))
 
     def _rounds(self, changes: list[Change]) -> list[tuple[bool, list[Change]]]:
         """A key's last change cannot stand for all: a new row starts with the values that it was created with.
@@ -210,7 +201,7 @@ class SharedWriter(TableWriter):
         numbers = [str(table.target.column(name).number) for name in table.target_key]
         arguments = (literal(table.name_across), listed(table.target_key), f"{listed(numbers)}::smallint[]")
         call = f"capture_shared({', '.join(arguments)}, {listed(list(table.mapping))}, '{{}}', '', 'r', null, t)"
-        self.replica.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
+        self.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
 
 
 def _conflict(

@@ -7,8 +7,9 @@ from importlib import resources
 
 from tieout.config import Config, is_secret
 from tieout.kafka.connect import Connect, Status
-from tieout.model.errors import ConfigError, TieoutError
-from tieout.model.tables import Settings, Shape
+from tieout.model.errors import ConfigError
+from tieout.model.settings import Settings
+from tieout.model.tables import Shape
 
 # The routing and the safety settings are ours. Setting one to the value that it has anyway is allowed.
 _OURS = re.compile(
@@ -55,7 +56,9 @@ def connect_of(config: Config, *, patient: bool = True, wal: bool = False) -> Co
 
 
 def connects_of(config: Config, *, patient: bool = True) -> list[Connect]:
-    return [connect_of(config, patient=patient, wal=wal) for wal in (False, True)[: 1 + config.has_wal]]
+    return [
+        connect_of(config, patient=patient, wal=wal) for wal in (False, True)[: config.has_connector + config.has_wal]
+    ]
 
 
 def _template(config: Config, file: str) -> dict[str, str]:
@@ -122,13 +125,6 @@ def settings(
 def masked(values: Mapping[str, str]) -> dict[str, str]:
     """Fit to be shown. A reference to one of Connect's config providers is no secret."""
     return {name: "***" if is_secret(name) and not value.startswith("${") else value for name, value in values.items()}
-
-
-def require_alive(config: Config) -> None:
-    """Raise if the connector is in a state that no waiting will change."""
-    for connect in connects_of(config, patient=False):
-        if (status := connect.status()).state in ("MISSING", "FAILED", "STOPPED", "PAUSED"):
-            raise TieoutError(trouble(connect, status))
 
 
 def trouble(connect: Connect, status: Status) -> str:

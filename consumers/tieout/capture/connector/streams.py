@@ -5,24 +5,41 @@ The first carries the outbox and the changelog. A second, with its own converter
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import logging
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from tieout.capture.connector import settings as connector
+from tieout.capture.steps import Report, Step, create_topics
 from tieout.capture.trigger import relay
 from tieout.config import Config
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.connect import Connect
-from tieout.kafka.publish import LARGEST_RECORD
-from tieout.model.errors import TieoutError
+from tieout.model.errors import ConfigError, Gap, TieoutError
 from tieout.model.retry import wait_until
-from tieout.model.tables import Settings, Shape
+from tieout.model.settings import Settings
+from tieout.model.tables import Shape
 from tieout.pg import slots
 from tieout.pg.db import Database
+from tieout.pipeline import inputs
 from tieout.store import beats, ddl, installation
 
-Report = Callable[[str], None]
+log = logging.getLogger(__name__)
 
 _FIRST_MARKER_SECONDS = 60
+
+
+def wal_topic(config: Config, table: Shape) -> str:
+    """As Debezium names it."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", f"{config.name}.wal.{table}")
+
+
+def name_in_use(config: Config) -> ConfigError:
+    return ConfigError(
+        f"Another source has, or had, a pipeline named {config.name!r} on this Kafka. "
+        "Choose another `name`. If that one is gone for good, remove what is left of it: tieout teardown"
+    )
 
 
 class Stream:
@@ -35,11 +52,50 @@ class Stream:
         self.logged = logged
         self.wal = logged is not None
         self.slot = config.wal_slot if self.wal else config.slot
-        self.topics = config.own_topics if logged is None else [config.wal_topic(shape) for _, shape in logged]
+        self.topics = config.own_topics if logged is None else [wal_topic(config, shape) for _, shape in logged]
 
     @functools.cached_property
     def connect(self) -> Connect:
         return connector.connect_of(self.config, wal=self.wal)
+
+    def check(self, cluster: Cluster, skip: Collection[str]) -> None:
+        if "topics" in skip:
+            inputs.require_topics(self.config, cluster, self.topics)
+        if "connector" not in skip and self.config.has_connector:
+            running, ours = self.connect.settings(), self.settings()
+            self.connect.require_plugin(ours["connector.class"])
+            if running and running.get(connector.SOURCE_ID) not in (None, ours[connector.SOURCE_ID]):
+                raise name_in_use(self.config)
+            if running and self.source.exists() and not self.has_slot():
+                raise Gap(f"The replication slot is gone, and a new one would skip what it held. {inputs.HEAL}")
+            if running != ours:  # its first statement calls what is not installed yet
+                self.connect.validate(ours | {"database.initial.statements": ""})
+
+    def steps(self, cluster: Cluster | None, skip: Collection[str]) -> Iterator[Step]:
+        source, dsn = self.source, self.config.source.dsn if self.config.source else ""
+        new_slot = "source" not in skip and not self.has_slot()
+        if "source" not in skip:
+            yield Step(f"create the slot {self.slot}" if new_slot else None, self.create_slot)
+        if cluster:
+            yield from self.topic_steps(cluster, create="topics" not in skip)
+        if cluster and "connector" not in skip and self.config.has_connector:
+            # A slot from before PostgreSQL 17, or from an older tieout.
+            if "source" not in skip and slots.lacks_failover(source, self.slot) and slots.may_replicate(source):
+                yield Step(None, self.stop)
+                yield Step(f"make {self.slot} a failover slot", partial(slots.make_failover, source, dsn, self.slot))
+            text = None if self.is_running() else f"start the connector {self.connect.name}"
+            yield Step(None, self.configure)
+            if new_slot:
+                yield Step(None, self.connect.forget_offsets)
+            yield Step(text, partial(self.start, cluster))
+
+    def topic_steps(self, cluster: Cluster, *, create: bool = True) -> Iterator[Step]:
+        yield from create_topics(self.config, cluster, self.topics * create, connector.LARGEST_RECORD[self.wal])
+        yield Step(None, partial(self.aim_markers, cluster))
+
+    def is_stuck(self) -> bool:
+        """A row too large for Kafka stops the log's connector for good. A new slot skips it."""
+        return self.wal and self.connect.status().state == "FAILED"
 
     def stop(self) -> None:
         self.connect.stop()
@@ -51,7 +107,7 @@ class Stream:
         # slot, Debezium then resumes where the slot was last confirmed.
         self.connect.forget_offsets()
         if new_slot or not self.has_slot():
-            ddl.drop_slot(self.source, self.slot)
+            slots.drop_slot(self.source, self.slot)
             self.create_slot()
             report(f"create the slot {self.slot} again")
 
@@ -61,23 +117,16 @@ class Stream:
         return ours | {connector.SOURCE_ID: health.installation if health else ""}
 
     def has_slot(self) -> bool:
-        return installation.slot_status(self.source, self.slot) not in (None, "lost")
+        return slots.slot_status(self.source, self.slot) not in (None, "lost")
+
+    @property
+    def slot_script(self) -> str:
+        return ddl.slot_script(self.config, wal=self.wal)
 
     def create_slot(self) -> None:
-        ddl.run_each(self.source, ddl.slot_script(self.config, wal=self.wal))
-
-    def make_failover(self, report: Report) -> None:
-        """For a slot from before PostgreSQL 17, or from an older tieout. That leaves the connector stopped."""
-        if self.config.source and slots.lacks_failover(self.source, self.slot) and slots.may_replicate(self.source):
-            self.stop()
-            slots.make_failover(self.source, self.config.source.dsn, self.slot)
-            report(f"make {self.slot} a failover slot")
-
-    def create_topics(self, cluster: Cluster, report: Report) -> None:
-        partitions = self.config.topics.partitions
-        for name in sorted(set(self.topics) - set(cluster.topics(self.topics))):
-            cluster.create(name, partitions, connector.LARGEST_RECORD[self.wal] * 2)
-            report(f"create the topic {name} with {partitions} partitions")
+        if not self.has_slot() and self.source.value("select true from pg_stat_activity where backend_xid is not null"):
+            log.info("Creating the slot, which waits for the transactions that are open in the %s", self.source.side)
+        ddl.run_each(self.source, self.slot_script)
 
     def aim_markers(self, cluster: Cluster) -> None:
         counts = {name: topic.partitions for name, topic in cluster.topics(self.topics).items()}
@@ -140,18 +189,3 @@ class Relayed(Stream):
 
     def start(self, cluster: Cluster) -> None:
         self._stopped.close()
-
-
-def create_polled_topic(config: Config, cluster: Cluster, report: Report) -> None:
-    for name in set(config.polled_topics) - set(cluster.topics(config.polled_topics)):
-        cluster.create(name, config.topics.partitions, LARGEST_RECORD * 2)
-        report(f"create the topic {name} with {config.topics.partitions} partitions")
-
-
-def first_stream(config: Config, source: Database) -> Stream:
-    return Relayed(config, source) if config.relays else Stream(config, source)
-
-
-def streams_of(config: Config, source: Database, tables: Sequence[tuple[Settings, Shape]]) -> list[Stream]:
-    logged = [(settings, shape) for settings, shape in tables if settings.kind == "wal"]
-    return [first_stream(config, source), *([Stream(config, source, logged)] if logged else [])]

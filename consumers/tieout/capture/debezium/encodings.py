@@ -8,9 +8,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tieout.capture.debezium import geometry, literals, temporal
+from tieout.capture.debezium import geometry, temporal
 from tieout.capture.debezium.temporal import MICROS, MILLIS, NANOS
 from tieout.model.errors import nearest
+from tieout.pg import literals
 
 Convert = Callable[[Any], str]
 

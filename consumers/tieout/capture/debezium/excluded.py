@@ -12,7 +12,7 @@ from tieout.capture.debezium.formats import Schemas
 from tieout.capture.debezium.rows import MALFORMED
 from tieout.kafka import avro
 from tieout.model.errors import BadMessage, Halt
-from tieout.model.messages import Headers, Record
+from tieout.model.messages import Headers, Record, held_as
 
 HEADER = "tieout.withheld"  # lists the columns that a stored record has lost
 WITHHELD = b"This value is not kept: it cannot be read, and may hold an excluded column. Kafka has it at this position."
@@ -38,8 +38,7 @@ class Censored:
     def __init__(self, record: Record, columns: Collection[str], schemas: Schemas | None) -> None:
         self._record, self._columns, self._schemas = record, columns, schemas
         self.topic, self.partition, self.offset = record.topic, record.partition, record.offset
-        self.held_id = getattr(record, "held_id", None)
-        self.is_owed, self.was_ordered = getattr(record, "is_owed", False), getattr(record, "was_ordered", False)
+        self.held = held_as(record)
 
     def key(self) -> bytes | None:
         return self._without(self._record.key(), avro.KEY_HEADER) or self._record.key()

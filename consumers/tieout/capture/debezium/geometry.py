@@ -4,7 +4,7 @@ import struct
 from operator import index
 from typing import Any
 
-from tieout.capture.debezium.literals import binary, double
+from tieout.pg.literals import binary, double
 
 _HAS_SRID = 0x20000000
 

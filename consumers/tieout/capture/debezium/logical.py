@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tieout.capture.debezium import encodings, literals
+from tieout.capture.debezium import encodings
 from tieout.capture.debezium.encodings import WORDS, Ambiguous, Encoding, Hint, refused
+from tieout.pg import literals
 
 
 class Schema(Struct, frozen=True):

@@ -1,51 +1,17 @@
 """What changes from a database's log need before the ledger can judge them by their versions alone."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import msgspec
 
-from tieout.apply.images import Image, Prepared
-from tieout.apply.transaction import Transaction
-from tieout.capture.debezium import binlogs
+from tieout.apply.images import Image
 from tieout.capture.debezium.unchanged import Fetch
-from tieout.model.messages import NO_IMAGE, Change, Key, Message, log_position, log_version, split_log_version
+from tieout.model.messages import NO_IMAGE, Change, Key, held_as, log_position, log_version, split_log_version
 from tieout.pg.db import Database
 from tieout.store import held, log_order
 from tieout.store.registry import Replica
 
 _image = msgspec.json.Decoder(Image).decode
-
-
-def settle_versions(
-    tx: Transaction, replicas: Mapping[str, Replica], messages: Sequence[Message], prepared: dict[str, Prepared]
-) -> None:
-    """Give changes from a log the part of their versions that their records do not have."""
-    topics = {name for name in tx.floors if replicas[name].spec.settings.topic and not replicas[name].removed}
-    if not topics:
-        return
-    changes = [message for message in messages if type(message) is Change and message.table in topics]
-    if tx.mode == "release":
-        changes = restore_versions(tx.db, changes)
-    by_table = defaultdict(list)
-    for change in changes:
-        if change.origin:
-            by_table[change.table].append(change)
-    for name, part in sorted(by_table.items()):
-        before = [change.version for change in part]
-        binlogs.place(tx.db, replicas[name], tx.floors[name], part)
-        if len({change.version - version for change, version in zip(part, before, strict=True)}) > 1:
-            prepared.pop(name, None)  # another change may now be its key's last
-        elif name in prepared:
-            prepared[name].restamp()
-
-
-def restore_versions(db: Database, changes: list[Change]) -> list[Change]:
-    """A held change keeps the version that it was held with. Returns those that had none, being unreadable then."""
-    versions = held.versions(db, [change.record.held_id for change in changes])
-    for change in changes:
-        change.version = versions.get(change.record.held_id, change.version)
-    return [change for change in changes if change.record.held_id not in versions]
 
 
 def needs_ledger(changes: list[Change]) -> bool:
@@ -140,7 +106,7 @@ class _Walk:
         if change.key in self._stopped:
             return True
         first = self._behind.get((change.stream, change.ordering_key))
-        return first is not None and first < (getattr(change.record, "held_id", None) or first + 1)
+        return first is not None and first < (held_as(change.record).id or first + 1)
 
     def _awaits_load(self, change: Change) -> bool:
         return not (change.moved or change.key in self._known or self._replica.loaded)

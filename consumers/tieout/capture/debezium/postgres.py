@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from tieout.capture.debezium.encodings import TIME, TIMESTAMP, TIMESTAMPTZ, TIMETZ
-from tieout.capture.debezium.literals import MOST_BITS
 from tieout.capture.debezium.logical import AS_BYTES, AS_TEXT
 from tieout.model.tables import NUMBERS, Column
+from tieout.pg.literals import MOST_BITS
 
 _TEXTS = {"text", "character varying", "bpchar"}
 _EXACT = {

@@ -7,11 +7,12 @@ from uuid import UUID
 
 import msgspec
 
-from tieout.capture.debezium import encodings, literals, logical, schemaless, temporal
+from tieout.capture.debezium import encodings, logical, schemaless, temporal
 from tieout.capture.debezium.encodings import Ambiguous, Convert, Encoding, Hint
-from tieout.capture.debezium.literals import PLACEHOLDER
 from tieout.capture.debezium.logical import Schema
 from tieout.model.errors import BadMessage, ConfigError, Drift
+from tieout.pg import literals
+from tieout.pg.literals import PLACEHOLDER
 
 Row = dict[str, Any]
 MALFORMED = (

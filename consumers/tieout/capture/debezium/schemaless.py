@@ -4,10 +4,11 @@ import re
 from functools import partial
 from typing import Any
 
-from tieout.capture.debezium import encodings, literals
+from tieout.capture.debezium import encodings
 from tieout.capture.debezium.encodings import TIME, TIMESTAMP, TIMESTAMPTZ, TIMETZ, WORDS, Ambiguous, Encoding, as_is
 from tieout.capture.debezium.logical import AS_BYTES
 from tieout.model.tables import NUMBERS
+from tieout.pg import literals
 
 # The replica's type -> how text is read, and a word to suggest for a number.
 _TEMPORAL = {

@@ -9,13 +9,13 @@ import psycopg
 
 from tieout.capture import declared
 from tieout.capture.sql import rows as postgres
-from tieout.config import Config
 from tieout.guards import identity
 from tieout.model.errors import TieoutError
 from tieout.model.messages import Key
 from tieout.model.retry import summary
 from tieout.model.tables import Table
 from tieout.pg.db import Database, reader_of
+from tieout.pipeline.direction import Direction
 
 log = logging.getLogger(__name__)
 
@@ -26,21 +26,25 @@ _BRIEF = {"lock_timeout": "1s", "statement_timeout": "10s"}
 _AT_ONCE = 200
 
 
-def reader(config: Config, target: Database, table: Table) -> Fetch | None:
+def reader(direction: Direction, target: Database, table: Table) -> Fetch | None:
     """None for a table that has no PostgreSQL source to ask."""
-    return functools.partial(_images, config, target, table) if config.source and table.is_plain_table else None
+    return (
+        functools.partial(_images, direction, target, table)
+        if direction.config.source and table.is_plain_table
+        else None
+    )
 
 
-def _images(config: Config, target: Database, table: Table, keys: Sequence[Key]) -> dict[Key, bytes]:
+def _images(direction: Direction, target: Database, table: Table, keys: Sequence[Key]) -> dict[Key, bytes]:
     """The rows that the source has now. A value in them may be newer than the change, and then its own change follows.
 
     A row that is gone, or that cannot be read just now, is left out. Its change waits, and the others go on.
     """
     found: dict[Key, bytes] = {}
     try:
-        with reader_of(config, _BRIEF) as source:
-            identity.require_source(config, source, target)
-            table = declared.table(config, source, target, table)
+        with reader_of(direction.config, _BRIEF) as source:
+            identity.require_source(direction.config, source, target)
+            table = declared.table(direction, source, target, table)
             for start in range(0, len(keys), _AT_ONCE):
                 part = keys[start : start + _AT_ONCE]
                 with contextlib.closing(postgres.fetch(source, table, [(key, "") for key in part], "''")) as chunks:

@@ -19,8 +19,9 @@ from uuid import UUID
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from tieout.capture import declared, opening, row_text
-from tieout.config import Config
+from tieout.capture import declared, row_text
+from tieout.config.kinds import PollSettings
+from tieout.config.user_code import blaming
 from tieout.guards import identity
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import LARGEST_RECORD, Publisher
@@ -33,6 +34,7 @@ from tieout.model.tables import is_mass_change
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.store import polls, registry, state
 from tieout.store.polls import Poll
 from tieout.store.registry import Replica
@@ -49,9 +51,9 @@ News = tuple[str, int | None, int, row_text.Literals | None]
 class Poller:
     """One thread's share of the tables. A lock keeps each table to one poller among all consumers."""
 
-    def __init__(self, config: Config, share: int, stop: threading.Event) -> None:
-        self.config, self.share, self.stop = config, share, stop
-        self.cluster, self.publisher = Cluster(config), Publisher(config)
+    def __init__(self, direction: Direction, topic: str, share: int, stop: threading.Event) -> None:
+        self.direction, self.config, self.topic, self.share, self.stop = direction, direction.config, topic, share, stop
+        self.cluster, self.publisher = Cluster(self.config), Publisher(self.config)
         self._sources: dict[int, tuple[object, Source]] = {}
         self._checked: object = None  # the connection that is known to lead to the right source
 
@@ -64,13 +66,13 @@ class Poller:
                         self._poll(source, target, table_id)
 
     def _poll(self, source: Database, target: Database, table_id: int) -> None:
-        replica, began, error = registry.by_id(target, table_id), target.value("select now()"), None
+        replica, began, error = registry.by_id(target, table_id), target.now(), None
         halts = [h for h in state.halts(target) if h.stream in (state.PIPELINE, table_stream(replica.name))]
         try:
             if halts:
                 error = f"The {halts[0].stream} is halted."
             else:
-                with opening.blaming(replica.name):
+                with blaming(replica.name):
                     _Round(self, target, replica, self._source(replica, source, target)).run()
         except Exception as failure:
             if target.conn.closed or self.stop.is_set():
@@ -80,7 +82,7 @@ class Poller:
                 log.warning("%s cannot be polled: %s", replica.name, error)
             if self.config.source:
                 source.close()
-        polls.finish(target, table_id, began, error, replica.spec.settings.poll_interval)
+        polls.finish(target, table_id, began, error, PollSettings.of(replica.spec.settings).poll_interval)
 
     def _source(self, replica: Replica, db: Database, target: Database) -> Source:
         if self._checked is not (conn := db.conn):
@@ -88,10 +90,13 @@ class Poller:
             self._checked = conn
         spec, known = self._sources.get(replica.id, (None, None))
         if known is None or spec != replica.spec:
-            table = declared.table(self.config, db, target, replica.spec)
+            table = declared.table(self.direction, db, target, replica.spec)
             if known:
                 known.close()
-            self._sources[replica.id] = (replica.spec, known := opening.of(self.config, table, db))
+            self._sources[replica.id] = (
+                replica.spec,
+                known := self.direction.capture_of(table.settings).open(table, db),
+            )
         return known
 
 
@@ -100,7 +105,7 @@ class _Round:
         self._poller, self._db, self._replica, self._source = poller, db, replica, source
         self._table, self._names = replica.spec, replica.spec.source.names
         self._poll: Poll = polls.read(db)[replica.id]
-        self._topic = poller.config.polled_topic
+        self._topic = poller.topic
         self._news = self._rows = 0
         self._last_key: str | None = None
         self._last_known: str | None = None
@@ -135,14 +140,8 @@ class _Round:
                         polls.note_pending(self._db, poll.table_id, self._position)
                 self._checkpoint(page, spool)
         if not self._replica.loaded:
-            fence.wait(
-                poller.config,
-                self._db,
-                None,
-                poller.stop,
-                ends=fence.foreign_ends(poller.config, [self._topic]),
-                expect_consumer=True,
-            )
+            ends = fence.ends_of(poller.config, [self._topic])
+            fence.wait(poller.direction, self._db, None, poller.stop, ends=ends, expect_consumer=True)
             registry.move(self._db, self._table.name, Transition.END_LOAD)
             log.info("Loaded %s", self._table.name)
 
@@ -167,7 +166,7 @@ class _Round:
             self._list()  # the last chunk's; a page that is followed by its cursor at once needs no list
             self._unlisted = [listed]
         for rows in row_text.chunked(page.gone, _CHUNK):
-            self._set_aside_deletes(self._keys(rows), spool)
+            self._set_aside_deletes(self._really_gone(self._keys(rows)), spool)
 
     def _keys(self, rows: Sequence[Row]) -> list[str]:
         keys = row_text.tuples(rows, self._table.key)
@@ -191,11 +190,15 @@ class _Round:
             polls.record(self._db, self._replica.id, [one[0] for one in news], [one[1] for one in news], self._position)
             self._news += len(news)
 
+    def _really_gone(self, keys: list[str]) -> list[str]:
+        """A row that is there in another spelling is not gone. Its old spelling is only noted as deleted."""
+        if not self._replica.ledger.loose:
+            return keys
+        self._list(even_if_empty=True)
+        there = polls.respelled(self._db, self._replica.id, self._replica.key_types, keys)
+        return [key for key in keys if key not in there]
+
     def _set_aside_deletes(self, keys: list[str], spool: IO[bytes]) -> None:
-        if self._replica.ledger.loose:  # a row that is there in another spelling is not gone
-            self._list(even_if_empty=True)
-            there = polls.respelled(self._db, self._replica.id, self._replica.key_types, keys)
-            keys = [key for key in keys if key not in there]
         differing, _ = polls.differing(self._db, self._replica.id, array(keys), array([None] * len(keys)))
         self._set_aside([(keys[n], None, sent, None) for n, sent in differing], spool)
 
@@ -207,8 +210,8 @@ class _Round:
             raise TieoutError(f"The source of {self._table.name} has the key {twice} twice. Mend it, or check `key`.")
         absent = listed = polls.find_absent(self._db, self._replica.id)
         for keys in polls.absent(self._db, listed if self._replica.ledger.loose else 0):
-            absent -= len(polls.respelled(self._db, self._replica.id, self._replica.key_types, keys))
-        # After one that was in doubt, it must get further: an exporter can stop at the same row every night.
+            absent -= len(keys) - len(self._really_gone(keys))
+        # After one that was not believed, it must get further: an exporter can stop at the same row every night.
         further = not self._poll.withheld_deletes or self._last_key != self._last_known
         complete = page.sealed or (self._last_known == self._poll.last_key and further)
         self._poll.last_key, self._poll.withheld_deletes = self._last_key, absent

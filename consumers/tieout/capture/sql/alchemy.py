@@ -19,8 +19,8 @@ from tieout.capture.sql.dialect import Dialect, Expression, Layout, past, unsize
 from tieout.capture.sql.mysql import MySql
 from tieout.config import is_secret
 from tieout.model.retry import summary
+from tieout.model.settings import Settings
 from tieout.model.source import Row
-from tieout.model.tables import Settings
 
 _FEWEST_ROWS, _FIRST_ROWS, _MOST_ROWS, _PAGE_BYTES = 10, 100, 10_000, 6_000_000
 _CATALOG_SECONDS = 60
@@ -104,7 +104,7 @@ class _Reader:
         for name in self.names:
             field = layout.fields[name]
             wanted = source.types.get(name) or unsized(field.type)
-            self.codecs[name] = dialect.codec(self.columns[name], field, wanted, source.settings)
+            self.codecs[name] = dialect.codec(self.columns[name], field, wanted, source.given)
         # Under its own name, an expression would take the column's place in ORDER BY.
         self.select = sa.select(*(codec.selected.label(f"tieout_{n}") for n, codec in enumerate(self.codecs.values())))
 

@@ -14,10 +14,13 @@ import msgspec
 from msgspec import Struct, field
 
 from tieout.capture.row_text import literal
+from tieout.config.kinds import PollSettings, TopicSettings
 from tieout.model.errors import ConfigError, nearest
 from tieout.model.messages import Key
+from tieout.model.settings import Settings
 from tieout.model.source import Page, Row, Source
-from tieout.model.tables import INTEGERS, Settings, duration, zone
+from tieout.model.tables import INTEGERS
+from tieout.model.times import duration, zone
 
 Bound = datetime | date | int
 _LONG_AGO = datetime(1970, 1, 2, tzinfo=UTC)
@@ -51,7 +54,8 @@ class CursorSource(Source):
     """A source with `cursor = "..."`. Subclasses say what time it is, and read rows in order."""
 
     def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self.settings = name, settings
+        self.name, self.settings = name, PollSettings.of(settings)
+        self.given = settings  # which may be those of another kind of capture
 
     def clock(self) -> Clock:
         raise NotImplementedError
@@ -85,7 +89,9 @@ class CursorSource(Source):
     def chosen(self, columns: Mapping[str, str], primary: Sequence[str]) -> dict[str, str]:
         """The source's columns as `exclude` and `types` leave them. It settles `key` too."""
         settings, place = self.settings, f"[tables.{self.name}]"
-        types = {} if settings.topic else settings.types  # a topic's `types` say how its messages are encoded
+        types = (
+            {} if isinstance(self.given, TopicSettings) else settings.types
+        )  # a topic's `types` say how its messages are encoded
         for setting, names in (("key", settings.key), ("exclude", settings.exclude), ("types", types)):
             for name in names:
                 if name not in columns:

@@ -12,7 +12,9 @@ from msgspec import Struct
 
 from tieout.capture.row_text import literal
 from tieout.capture.sql.cursor import Clock
-from tieout.model.tables import INTEGERS, Settings, zone
+from tieout.model.settings import Settings
+from tieout.model.tables import INTEGERS
+from tieout.model.times import zone
 
 ZONED, ZONELESS = "timestamp with time zone", "timestamp without time zone"
 Expression = sa.ColumnElement[Any]

@@ -14,7 +14,9 @@ import sqlalchemy as sa
 from tieout.capture.row_text import literal
 from tieout.capture.sql.cursor import Clock
 from tieout.capture.sql.dialect import ZONED, ZONELESS, Codec, Dialect, Expression, Field, Layout, unhex, unsized, whole
-from tieout.model.tables import INTEGERS, Settings
+from tieout.config.kinds import TopicSettings
+from tieout.model.settings import Settings
+from tieout.model.tables import INTEGERS
 
 # As Debezium's messages are decoded. Whole numbers have a signed type and an unsigned one.
 _WHOLE = {
@@ -183,7 +185,7 @@ def _moments(column: Expression, field: Field, wanted: str, settings: Settings) 
     """A zero date is -infinity, except beside a Debezium topic, where it has become NULL or the epoch."""
     suffix = "+00" if field.type == ZONED else ""
     zero: str | None = "-infinity"
-    if settings.topic:
+    if isinstance(settings, TopicSettings):
         zero = None if field.nullable else "1970-01-01" if field.type == "date" else f"1970-01-01 00:00:00{suffix}"
 
     def written(value: str) -> str | None:

@@ -7,8 +7,9 @@ from tieout.capture.row_text import literal
 from tieout.capture.sql.cursor import Bound, Clock, CursorSource
 from tieout.model.errors import ConfigError
 from tieout.model.messages import Key
+from tieout.model.settings import Settings
 from tieout.model.source import Page, Row
-from tieout.model.tables import Settings, Shape
+from tieout.model.tables import Shape
 from tieout.pg import catalog
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.db import Database, quote, quote_all
@@ -31,8 +32,8 @@ class PostgresSource(CursorSource):
         super().__init__(name, settings)
         self._db, self._shape = db, shape
         self._log = (
-            catalog.require(db, settings.changes, views=True)
-            if settings.changes
+            catalog.require(db, self.settings.changes, views=True)
+            if self.settings.changes
             else catalog.require(db, str(shape), views=True)
         )
         self._settled: tuple[object, int] | None = None  # a connection, and the xid below which it has read all

@@ -4,6 +4,7 @@ The stream can lose messages without a sound: a slot that was made again, offset
 notices, and only rows that it has accounted for are ever pruned.
 """
 
+import logging
 from collections.abc import Iterable, Iterator
 from uuid import UUID
 
@@ -12,12 +13,16 @@ from msgspec import Struct, field
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.config import Config
+from tieout.config.kinds import TriggerSettings
 from tieout.kafka.records import decode
 from tieout.model.messages import StoredRecord, table_stream
 from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot
+from tieout.pipeline.direction import Direction
 from tieout.store import accounts, changelog, held, inbox, outbox, registry, state
 from tieout.store.registry import Replica
+
+log = logging.getLogger(__name__)
 
 _DELIVERY = 50  # messages a batch: each may be as large as Kafka allows
 _MOST_MISSING = 500_000  # listed at a time
@@ -40,7 +45,9 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
         if len(missing.events) > _MOST_MISSING:
             break
     replicas = {
-        name: replica for name, replica in registry.read(target).items() if replica.spec.settings.kind == "trigger"
+        name: replica
+        for name, replica in registry.read(target).items()
+        if isinstance(replica.spec.settings, TriggerSettings)
     }
     for changes in changelog.changes(
         source, since, seen, [name for name, replica in replicas.items() if replica.handled]
@@ -124,4 +131,18 @@ def mend(config: Config, source: Database, applier: Applier, target: Database, s
         yield missing
         deliver(config, source, applier, missing)
         last = missing
+    record(config, source, target, seen, missing)
+
+
+def audit(direction: Direction, source: Database, target: Database, seen: Snapshot) -> None:
+    """A lost change is delivered at once: versions keep it in order. What has a handler waits for a person."""
+    config, whole = direction.config, bool(state.read(target).missing)
+    missing = find(config, source, target, seen, whole_outbox=whole)
+    handled = {name for name, replica in registry.read(target).items() if replica.handled} if missing.changes else ()
+    if changes := [change for change in missing.changes if change[2] not in handled]:
+        log.warning("%s changes never came through Kafka, and are being read from the changelog", f"{len(changes):,}")
+        record(config, source, target, seen, missing)
+        with Applier(direction) as applier:
+            deliver(config, source, applier, Missing([], changes))
+        missing = find(config, source, target, seen, whole_outbox=whole)
     record(config, source, target, seen, missing)

@@ -1,5 +1,6 @@
 """The audit of a pipeline with no target. It has done its part for an event once its topic has that event."""
 
+import threading
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -8,11 +9,13 @@ from tieout.kafka import sample
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.records import decode
 from tieout.model.messages import RawEvent, Record
+from tieout.model.retry import wait_until
 from tieout.pg.db import Database
-from tieout.pg.snapshots import Snapshot
-from tieout.store import accounts, outbox
+from tieout.pg.snapshots import Snapshot, take_snapshot
+from tieout.store import accounts, beats, outbox
 
 _CLOCK_ALLOWANCE = timedelta(seconds=10)
+_CONFIRM_SECONDS = 150  # two of Connect's default offset flushes
 
 
 def unaccounted(config: Config, source: Database, seen: Snapshot) -> dict[UUID, int]:
@@ -47,3 +50,15 @@ def audit(config: Config, source: Database, seen: Snapshot) -> None:
     accounts.update(source, config, missing=count)
     if not count:
         accounts.update(source, config, accounted=max(seen.xmin, accounts.read(source, config).accounted))
+
+
+def audit_what_is_sent(config: Config, source: Database, stop: threading.Event) -> None:
+    if config.relays:
+        audit(config, source, Snapshot(accounts.read(source, config).relay_cursor))
+        return
+    seen, _ = take_snapshot(source), beats.fence(source)
+    passed = "select confirmed_flush_lsn >= $2::text::pg_lsn from pg_replication_slots where slot_name = $1"
+    here = source.value("select pg_current_wal_lsn()::text")
+    wait_until(lambda: stop.is_set() or source.value(passed, config.slot, here), _CONFIRM_SECONDS, 1)
+    if source.value(passed, config.slot, here):
+        audit(config, source, seen)

@@ -47,7 +47,7 @@ class Relay:
             account = accounts.read(source, self._config)
             cursor, published = account.relay_cursor, 0
             if account.name is None:
-                raise ConfigError("This pipeline is not set up in the source. Run: tieout setup")
+                raise ConfigError(f"This pipeline is not set up in the {source.side}. Run: tieout setup")
             if (topics := installation.marked_partitions(source)) != self._topics:
                 self._topics, self._publisher = topics, Publisher(self._config)  # the old one has the old partitions
             until = time.monotonic() + _STINT_SECONDS

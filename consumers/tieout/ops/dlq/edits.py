@@ -1,16 +1,16 @@
 """Corrects held messages. What identifies and orders a message cannot be changed, and its original is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
-from tieout.config import Config
 from tieout.kafka.records import Decoders, decode
 from tieout.model.errors import ConfigError
 from tieout.model.messages import Change, Message, Unreadable
-from tieout.ops.dlq import replays
 from tieout.pg.db import Database
-from tieout.store import dead_letters, held
+from tieout.pipeline.direction import Direction
+from tieout.store import dead_letters, held, registry
+from tieout.store.dead_letters import Selection
 
 Rewrite = Callable[[Message, bytes], bytes]
 
@@ -48,26 +48,21 @@ def set_members(members: bytes) -> Rewrite:
     return rewrite
 
 
-def edit(
-    config: Config, db: Database, selection: dead_letters.Selection, rewrite: Rewrite, who: str, *, dry_run: bool
-) -> int:
+def edit(direction: Direction, db: Database, selection: Selection, rewrite: Rewrite, who: str) -> int:
     """Edit all of them, or none."""
     with db.transaction():
-        ids, others = dead_letters.selected(db, selection), replays.decoders_of(config, db)
-        dead_letters.leave_trail(db, "edit", [] if dry_run else ids, who)
-        for held_id in ids:
-            edited = _rewritten(db, others, held_id, rewrite)
-            if not dry_run:
-                dead_letters.rewrite(db, held_id, edited.after)
+        dead_letters.leave_trail(db, "edit", ids := dead_letters.selected(db, selection), who)
+        for edited in rewritten(direction, db, Selection(tuple(ids)), rewrite) if ids else ():
+            dead_letters.rewrite(db, edited.id, edited.after)
     return len(ids)
 
 
-def sample(
-    config: Config, db: Database, selection: dead_letters.Selection, rewrite: Rewrite, limit: int
-) -> list[Edited]:
-    """What an edit would make of the first few."""
-    others = replays.decoders_of(config, db)
-    return [_rewritten(db, others, held_id, rewrite) for held_id in dead_letters.selected(db, selection, limit)[:limit]]
+def rewritten(
+    direction: Direction, db: Database, selection: Selection, rewrite: Rewrite, limit: int | None = None
+) -> Iterator[Edited]:
+    """What an edit would make of them, or of the first few."""
+    ids, others = dead_letters.selected(db, selection, limit)[:limit], direction.decoders(registry.read(db).values())
+    return (_rewritten(db, others, held_id, rewrite) for held_id in ids)
 
 
 def _rewritten(db: Database, others: Decoders, held_id: int, rewrite: Rewrite) -> Edited:

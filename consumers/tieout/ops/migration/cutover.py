@@ -4,11 +4,13 @@ import contextlib
 import fnmatch
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
+from tieout.capture import watch
+from tieout.capture.steps import Report
 from tieout.capture.trigger import audit
 from tieout.config import Config
 from tieout.guards import claims, identity
@@ -21,11 +23,10 @@ from tieout.pg.arrays import array
 from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.reconcile.table import Reconciler, Request
-from tieout.store import changelog, cutovers, held, installation, registry, state, verdicts
+from tieout.store import changelog, cutovers, held, registry, state, verdicts
 from tieout.store.registry import Replica
-
-Report = Callable[[str], None]
 
 # Those that a column owns, as a serial or an identity, and those that its default draws on.
 _SEQUENCES = """
@@ -66,12 +67,12 @@ def choose(known: Collection[str], patterns: Sequence[str]) -> list[str]:
 
 
 class Cutover:
-    def __init__(self, config: Config, patterns: Sequence[str], report: Report) -> None:
+    def __init__(self, direction: Direction, patterns: Sequence[str], report: Report) -> None:
+        config = direction.config
         if config.kafka is None:
             raise ConfigError("With no stream there is nothing to cut over. Compare the tables with: tieout reconcile")
-        self.config, self.report = config, report
-        self.target = target_of(config)
-        self.source = source_of(config) if config.source else self.target  # unused, if there is none
+        self.direction, self.config, self.report = direction, config, report
+        self.source, self.target = direction.databases()[0], target_of(config)
         state.read(self.target)
         known = registry.read(self.target)
         self.replicas = [known[name] for name in choose(known, patterns) if not known[name].cut_at]
@@ -97,24 +98,24 @@ class Cutover:
 
     def run(self, *, quiet: timedelta, trust: timedelta) -> None:
         config, source, target = self.config, self.source, self.target
-        untriggered = [replica for replica in self.replicas if replica.spec.settings.kind != "trigger"]
+        unlogged = [replica for replica in self.replicas if not self._has_changelog(replica)]
         identity.require_source(config, source, target)
         seen = take_snapshot(source) if config.installs else None
         self._require_no_writer(seen)
         began = time.monotonic()
         self._catch_up()
-        newest = self._newest(untriggered)
+        newest = self._newest(unlogged)
         self._require_nothing_held()
         self._require_agreement([replica for replica in self._current() if not self._trusted(replica, trust)])
         if seen and (missing := [c for c in audit.find(config, source, target, seen).changes if c[2] in self.names]):
             raise Refused(f"{counted(len(missing), 'change')} never arrived. Deliver them with: tieout heal")
         time.sleep(max(0, began + quiet.total_seconds() - time.monotonic()))
-        if untriggered:
+        if unlogged:
             self._catch_up()
         with target.transaction():
             registry.lock(target, self.names, self.names)
             self._require_no_writer(seen)
-            for replica, before, now in zip(untriggered, newest, self._newest(untriggered), strict=True):
+            for replica, before, now in zip(unlogged, newest, self._newest(unlogged), strict=True):
                 if now != before:
                     raise Refused(f"{replica.name} is still being written to. Stop its writers first.")
             self._require_nothing_held()
@@ -127,21 +128,22 @@ class Cutover:
                     )
         self.report(f"stop applying {', '.join(self.names)}")
 
+    def _has_changelog(self, replica: Replica) -> bool:
+        return self.direction.capture_of(replica.spec.settings).has_changelog
+
     def _current(self) -> list[Replica]:
         return [replica for name, replica in registry.read(self.target).items() if name in self.names]
 
     def _catch_up(self) -> None:
-        known = installation.captured(self.source) if self.config.installs else []
-        for replica in self._current():
-            if not replica.loaded:
-                raise Refused(f"{replica.name} is not loaded yet. `tieout run` loads it.")
-            if replica.spec.settings.is_captured:
-                triggers = installation.capture_of(self.source, replica.spec, known)
-                if not (triggers and triggers.firing):
-                    raise Refused(f"The capture of {replica.name} is disabled or gone. Restore it with: tieout setup")
-                registry.note_storage(self.target, replica, triggers.storage)  # what fires no trigger puts it in doubt
+        current = {replica.name: replica for replica in self._current()}
+        for name in (name for name, replica in current.items() if not replica.loaded):
+            raise Refused(f"{name} is not loaded yet. `tieout run` loads it.")
+        for name, (firing, storage) in watch.signatures(self.direction, self.source, current.values()).items():
+            if not firing:
+                raise Refused(f"The capture of {name} is disabled or gone. Restore it with: tieout setup")
+            registry.note_storage(self.target, current[name], storage)  # what fires no trigger makes it unverified
         try:
-            fence.catch_up(self.config, self.source, self.target, self.replicas)
+            fence.catch_up(self.direction, self.source, self.target, self.replicas)
         except fence.NotPassed as error:
             raise Refused(str(error)) from None
 
@@ -172,12 +174,12 @@ class Cutover:
         """A recent verdict stands, where a changelog accounts for all that has happened since."""
         last = verdicts.last(self.target, replica.name)
         recent = last and last.complete and last.is_good and datetime.now(UTC) - last.at < trust
-        return bool(recent) and not replica.unverified_because and replica.spec.settings.kind == "trigger"
+        return bool(recent) and not replica.unverified_because and self._has_changelog(replica)
 
     def _require_agreement(self, replicas: list[Replica]) -> None:
         if not replicas:
             return
-        with contextlib.closing(Reconciler(self.config, threading.Event())) as reconciler:
+        with contextlib.closing(Reconciler(self.direction, threading.Event())) as reconciler:
             run = verdicts.next_run(self.target)
             for replica in replicas:
                 if not (verdict := reconciler.reconcile(replica.name, run, Request(full=True))).is_good:

@@ -13,16 +13,16 @@ from uuid import UUID
 
 import psycopg
 
-from tieout.config import Config
-from tieout.config import file as configuration
+from tieout import plan
 from tieout.handlers.emit import DATABASE_ID
 from tieout.model.errors import ConfigError, Parked, TieoutError, Timeout
 from tieout.model.messages import key_text, table_stream
 from tieout.model.retry import is_outage, summary
 from tieout.pg.db import Database, source_of, target_of
+from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.store import changelog, conflicts, held, inbox, outbox, registry, state
 from tieout.store.registry import Replica
-from tieout.twoway import pair
 
 _MOST_IDLE = 8  # pairs of connections that are kept for the next call
 
@@ -30,8 +30,8 @@ _MOST_IDLE = 8  # pairs of connections that are kept for the next call
 class _Link:
     """Connections to one direction's two databases."""
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.source, self.target = config, source_of(config), target_of(config)
+    def __init__(self, direction: Direction) -> None:
+        self.direction, self.source, self.target = direction, source_of(direction.config), target_of(direction.config)
         self._replicas: tuple[object, dict[str, Replica]] = (None, {})
 
     @functools.cached_property
@@ -50,17 +50,17 @@ class _Link:
 
 
 @functools.cache
-def _directions(path: Path, pid: int) -> list[tuple[Config, list[_Link]]]:
+def _directions(path: Path, pid: int) -> list[tuple[Direction, list[_Link]]]:
     """Each with its idle links. A forked child must not share its parent's."""
-    return [(config, []) for config in pair.both(configuration.load(path))]
+    return [(direction, []) for direction in plan.load(path).both]
 
 
 @contextlib.contextmanager
-def _borrowed(config: Config, idle: list[_Link]) -> Iterator[_Link]:
+def _borrowed(direction: Direction, idle: list[_Link]) -> Iterator[_Link]:
     try:
         link = idle.pop()
     except IndexError:
-        link = _Link(config)
+        link = _Link(direction)
     try:
         yield link
     except (psycopg.Error, KeyboardInterrupt):
@@ -73,9 +73,9 @@ def _borrowed(config: Config, idle: list[_Link]) -> Iterator[_Link]:
 def _wait_everywhere(path: Path, database_id: str, xid: int, deadline: float) -> None:
     """One database can be the source of both directions."""
     found = False
-    for config, idle in _directions(path, os.getpid()):
-        if config.source:
-            with _borrowed(config, idle) as link:
+    for direction, idle in _directions(path, os.getpid()):
+        if direction.config.source:
+            with _borrowed(direction, idle) as link:
                 if link.database_id == database_id:
                     found = True
                     _wait(link, xid, deadline)
@@ -113,13 +113,13 @@ def _wait(link: _Link, xid: int, deadline: float) -> None:
     until(lambda: _committed(link.source, xid), "The token's transaction is still open. Commit it before you wait.")
     late = "The write has not reached the target in time. It is still on its way; see: tieout status"
     replicas = link.replicas()
-    if link.config.installs:
+    if link.direction.config.installs:
         changes, events, edits = _written(link.source, xid, replicas)
         until(lambda: _arrived(link, changes, events), late)
         if edits and conflicts.any_from(link.target, edits):
             raise Parked("This side does not own what it wrote, so that is not passed on. See: tieout conflicts list")
     if others := [
-        replica for replica in replicas.values() if replica.spec.settings.kind != "trigger" and not replica.cut_at
+        r for r in replicas.values() if not (link.direction.capture_of(r.spec.settings).has_changelog or r.cut_at)
     ]:
         _pass_fence(link, others, deadline, late)
 
@@ -179,14 +179,12 @@ def _arrived(link: _Link, changes: Changes, events: list[UUID]) -> bool:
 
 def _pass_fence(link: _Link, replicas: list[Replica], deadline: float, late: str) -> None:
     """Nothing says what the transaction wrote to tables without triggers, so all that came before must be applied."""
-    from tieout.pipeline import fence
-
     stop = threading.Event()
     timer = threading.Timer(max(0, deadline - time.monotonic()), stop.set)
     timer.start()
     try:
         fence.catch_up(
-            link.config, link.source, link.target, [r for r in replicas if r.spec.source.origin == "catalog"], stop
+            link.direction, link.source, link.target, [r for r in replicas if r.spec.source.origin == "catalog"], stop
         )
     except fence.NotPassed as error:
         raise Timeout(late if stop.is_set() else str(error)) from None

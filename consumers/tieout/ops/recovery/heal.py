@@ -4,26 +4,28 @@ The outbox and the changelog still hold all that the target has not accounted fo
 it, delivers what is missing from those tables in order, and lets the inbox and the ledger drop what then comes twice.
 """
 
-from contextlib import nullcontext
 from uuid import UUID
 
-from tieout.apply.applier import Applier
-from tieout.apply.changes import BEGAN_ANEW
-from tieout.capture import describe, watch
-from tieout.capture.connector.streams import Report, Stream, create_polled_topic, first_stream, streams_of
+from tieout.apply.writer import BEGAN_ANEW
+from tieout.capture import describe
+from tieout.capture.connector.streams import Stream
+from tieout.capture.steps import Report, run_steps
 from tieout.capture.trigger import audit, published
 from tieout.config import Config
-from tieout.guards import history, identity
+from tieout.guards import hazards, history, identity
 from tieout.handlers import handled
 from tieout.handlers.app import App
+from tieout.handlers.loading import load_app
+from tieout.handlers.runner import applier_for
 from tieout.kafka.cluster import Cluster, Topic
 from tieout.kafka.publish import Publisher
 from tieout.model.errors import Gap, TieoutError, counted
 from tieout.model.messages import table_stream
-from tieout.ops.setup import dba
-from tieout.pg.db import Database, source_of, target_of
+from tieout.model.problems import refuse
+from tieout.pg.db import Database, source_of
 from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import inputs
+from tieout.pipeline.direction import Direction
 from tieout.store import (
     accounts,
     beats,
@@ -41,45 +43,46 @@ from tieout.store.dead_letters import Selection
 _REPUBLISH = 50
 
 
-def heal(config: Config, app: App, report: Report, *, accept_loss: bool = False) -> None:
-    if config.target is None:
-        with source_of(config) as source, source.locked("setup"):
-            _heal_publisher(first_stream(config, source), Cluster(config), report)
-        return
-    with (
-        target_of(config) as target,
-        target.locked("setup"),
-        source_of(config) if config.source else nullcontext(target) as source,
-    ):
-        identity.require_unswapped(config, source, target)
-        state.read(target)
-        identity.require_target(config, source, target)
-        handled.require(config, app, target)
-        replaced = identity.is_replaced(config, source, target)
-        for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
-            registry.mark_unverified(target, name, "its source is another database than before", cause_known=False)
-        if config.kafka:
-            _heal_stream(config, app, source, target, report, accept_loss=accept_loss)
-        identity.remember_source(config, source, target)
-        for name in registry.read(target):
-            registry.mark_unverified(target, name, "the pipeline was healed", cause_known=True)
-        state.lift(target, state.PIPELINE)
+def heal(forward: Direction, report: Report, *, accept_loss: bool = False) -> None:
+    """Both directions. It starts the connectors, and makes our tables again only if the source has lost them."""
+    for direction in forward.both:
+        if direction.config.installs:
+            with direction.naming_errors(), source_of(direction.config) as source:
+                refuse((hazards.of_streaming if source.exists() else hazards.of_source)(direction.config, source))
+    for direction in forward.both:
+        with direction.naming_errors(), direction.connected() as (source, target), target.locked("setup"):
+            if direction.config.target:
+                _heal(direction, source, target, report, accept_loss=accept_loss)
+            else:
+                _heal_publisher(describe.streams(direction, source, [])[0], Cluster(direction.config), report)
 
 
-def _heal_stream(
-    config: Config, app: App, source: Database, target: Database, report: Report, *, accept_loss: bool
-) -> None:
-    cluster = Cluster(config)
-    cluster.brokers()
-    inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
-    create_polled_topic(config, cluster, report)
-    if not accept_loss:
-        _refuse_loss(config, cluster, target)
-    if config.installs:
-        with source.locked("setup"):
-            _heal_own(config, app, source, target, cluster, report)
-    else:
-        _realign(config, cluster, target, report, restored=False)
+def _heal(direction: Direction, source: Database, target: Database, report: Report, *, accept_loss: bool) -> None:
+    config, app = direction.config, load_app(direction.config)
+    identity.require_unswapped(config, source, target)
+    state.read(target)
+    identity.require_target(config, source, target)
+    handled.require(config, app, target)
+    replaced = identity.is_replaced(config, source, target)
+    for name in registry.read(target) if replaced else ():  # first, since nothing that follows may excuse it
+        registry.mark_unverified(target, name, "its source is another database than before", cause_known=False)
+    if config.kafka:
+        cluster = Cluster(config)
+        cluster.brokers()
+        inputs.require_topics(config, cluster, [*config.subscribed_topics, *config.foreign_topics])
+        for capture in direction.captures:
+            run_steps(capture.topic_steps(cluster), report)
+        if not accept_loss:
+            _refuse_loss(config, cluster, target)
+        if config.installs:
+            with source.locked("setup"):
+                _heal_own(direction, app, source, target, cluster, report)
+        else:
+            _realign(direction, cluster, target, report, restored=False)
+    identity.remember_source(config, source, target)
+    for name in registry.read(target):
+        registry.mark_unverified(target, name, "the pipeline was healed", cause_known=True)
+    state.lift(target, state.PIPELINE)
 
 
 def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
@@ -100,28 +103,29 @@ def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
             )
 
 
-def _heal_own(config: Config, app: App, source: Database, target: Database, cluster: Cluster, report: Report) -> None:
-    tables = describe.from_source(config, source)  # a wrong source.dsn stops here
-    streams = streams_of(config, source, [(table.settings, table.shape) for table in tables])
-    # A row too large for Kafka stops a log's connector for good. A new slot skips it, and reconciliation brings it.
-    stuck = [stream for stream in streams if stream.wal and stream.connect.status().state == "FAILED"]
-    restored = watch.rewound(config, source, target) is not None
+def _heal_own(
+    direction: Direction, app: App, source: Database, target: Database, cluster: Cluster, report: Report
+) -> None:
+    config, tables = direction.config, describe.from_source(direction, source)  # a wrong source.dsn stops here
+    streams = describe.streams(direction, source, tables)
+    stuck = [stream for stream in streams if stream.is_stuck()]  # reconciliation brings the row that they skip
+    restored = history.why_rewound(config, source, target) is not None
     state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
     for stream in streams:
         _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
     if restored:
-        for call in dba.table_calls(config, source, tables).values():
+        for call in describe.source_calls(direction, source, tables).values():
             ddl.run_ddl(source, call)
         _leap(config, source, target)
         history.forget(source, target)
-        report("move the source's versions past the target's")
-    _realign(config, cluster, target, report, restored=restored)
-    with Applier(config, app) as applier:
+        report(f"move the {source.side}'s versions past the {target.side}'s")
+    _realign(direction, cluster, target, report, restored=restored)
+    with applier_for(direction, app) as applier:
         for missing in audit.mend(config, source, applier, target, take_snapshot(source)):
             _republish(config, source, [event_id for _, event_id in sorted(missing.events)])
             report(
                 f"deliver {counted(len(missing.events), 'event')} and {counted(len(missing.changes), 'change')} "
-                "from the source"
+                f"from the {source.side}"
             )
     health = installation.health(source)
     state.update(target, source=health and health.identity)
@@ -145,10 +149,9 @@ def _mend_stream(stream: Stream, cluster: Cluster, report: Report, *, new_slot: 
     """Leave the connector stopped, with its source, slot and topics in place."""
     stream.stop()
     if not stream.source.exists():
-        ddl.run_ddl(stream.source, ddl.install_script(stream.config) + dba.grants(stream.config))
+        ddl.run_ddl(stream.source, ddl.install_script(stream.config) + ddl.grants(stream.config))
     stream.mend(report, new_slot=new_slot)
-    stream.create_topics(cluster, report)
-    stream.aim_markers(cluster)
+    run_steps(stream.topic_steps(cluster), report)
 
 
 def _leap(config: Config, source: Database, target: Database) -> None:
@@ -159,12 +162,13 @@ def _leap(config: Config, source: Database, target: Database) -> None:
     state.update(target, audited=0, fenced=None)
 
 
-def _realign(config: Config, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
+def _realign(direction: Direction, cluster: Cluster, target: Database, report: Report, *, restored: bool) -> None:
     """Point the target's progress at offsets that Kafka has, and begin an epoch where versions start again."""
+    config = direction.config
     with target.locked(inputs.LOCK), target.transaction():
-        abandoned = set(registry.marked_topics(target, config)) - {config.events_topic} if restored else set()
+        abandoned = set(direction.marked_topics(target)) - {config.events_topic} if restored else set()
         renewed = set(abandoned)
-        for topic in inputs.require_topics(config, cluster, registry.input_topics(target, config)).values():
+        for topic in inputs.require_topics(config, cluster, direction.topics(target)).values():
             rows = [row for row in progress.read(target) if row.topic == topic.name]
             if rows and rows[0].topic_id != topic.id:
                 progress.forget(target, topic.name)
@@ -174,7 +178,8 @@ def _realign(config: Config, cluster: Cluster, target: Database, report: Report,
             _move_into_range(cluster, target, topic, report, to_end=topic.name in abandoned)
         anew = {halt.stream for halt in state.halts(target) if halt.cause == BEGAN_ANEW}
         for name, replica in registry.read(target).items():
-            if not replica.cut_at and (config.topic_of(replica.spec) in renewed or table_stream(name) in anew):
+            own_topic = direction.capture_of(replica.spec.settings).own_topic(replica.spec)
+            if not replica.cut_at and (own_topic in renewed or table_stream(name) in anew):
                 registry.restart(target, name, 0, "its log began anew")
                 if table_stream(name) not in anew:  # whatever is held has a version of the old log
                     held.set_state(target, table_stream(name), "dead")

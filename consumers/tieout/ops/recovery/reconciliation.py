@@ -9,24 +9,29 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct, field
 
-from tieout.apply.applier import Applier
-from tieout.capture import describe, opening, watch
+from tieout import plan
+from tieout.capture import describe, watch
 from tieout.capture.trigger import audit
+from tieout.capture.watch import TableWatch
 from tieout.config import Config
+from tieout.config.kinds import TriggerSettings
 from tieout.guards import claims, identity, requirements
 from tieout.handlers import handled
 from tieout.handlers.app import App
+from tieout.handlers.loading import load_app
+from tieout.handlers.runner import applier_for
 from tieout.model.errors import ConfigError, Gap, Halt
-from tieout.model.tables import Settings, Table
+from tieout.model.problems import refuse
+from tieout.model.tables import Table
 from tieout.ops.setup import replicas
 from tieout.pg import catalog, mapping
 from tieout.pg.db import Database, source_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
+from tieout.pipeline.direction import Direction
 from tieout.reconcile.table import Reconciler, Request
 from tieout.store import beats, neighbours, registry, state, verdicts
 from tieout.store.verdicts import Verdict
-from tieout.twoway import pair
 
 _SHOWN_EVENTS = 10_000
 
@@ -52,11 +57,12 @@ class Report(Struct):
         )
 
 
-def register(config: Config, source: Database, target: Database) -> dict[str, str]:
+def register(direction: Direction, source: Database, target: Database) -> dict[str, str]:
     """With no stream there is no set-up: tables are looked up afresh. With none listed, all that both sides have.
 
     Returns those of them that cannot be compared, with the reason.
     """
+    config = direction.config
     with target.transaction():
         if target.exists():
             state.migrate(target)
@@ -64,20 +70,25 @@ def register(config: Config, source: Database, target: Database) -> dict[str, st
     unfit = {}
     if not config.tables:
         replicas_now = {*catalog.table_names(target), *_compared_before(target)}  # one that has vanished is news
-        common = sorted(set(opening.table_names(config, source)) & replicas_now)
+        common = sorted(set(describe.table_names(config, source)) & replicas_now)
         if not common:
             raise ConfigError(
                 "The source and the target have no table in common. List them under [tables], with `target`."
             )
         unfit = {name: reason for name in common if (reason := _obstacle(config, source, target, name))}
-        config = msgspec.structs.replace(config, tables={name: Settings() for name in common if name not in unfit})
-    tables = describe.everything(config, source, target)
+        direction = _with_tables(config, [name for name in common if name not in unfit])
+    tables = describe.everything(direction, source, target)
     shapes = [table.shape for table in tables]
-    requirements.refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
+    refuse(describe.cannot_capture(direction, source, tables))
+    refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
-        replicas.sync(config, source if config.source else None, target, tables, unfit=unfit)
+        replicas.sync(direction, source if config.source else None, target, tables, unfit=unfit)
         identity.remember_source(config, source, target)
     return unfit
+
+
+def _with_tables(config: Config, names: list[str]) -> Direction:
+    return plan.decide(msgspec.structs.replace(config, tables=dict.fromkeys(names, TriggerSettings())))
 
 
 def _compared_before(target: Database) -> list[str]:
@@ -86,24 +97,25 @@ def _compared_before(target: Database) -> list[str]:
 
 def _obstacle(config: Config, source: Database, target: Database, name: str) -> str | None:
     try:
-        (found,) = describe.everything(msgspec.structs.replace(config, tables={name: Settings()}), source, target)
-        table = mapping.plan(name, Settings(), found.relation, catalog.require(target, name))
-        requirements.refuse(requirements.source_for_reading(source, [table.source]))
+        (found,) = describe.everything(_with_tables(config, [name]), source, target)
+        table = mapping.plan(name, found.settings, found.relation, catalog.require(target, name))
+        refuse(requirements.source_for_reading(source, [table.source]))
     except ConfigError as error:
         return f"{error} To leave it out, list the tables that you want under [tables]."
     return None
 
 
 def reconcile(
-    config: Config,
+    direction: Direction,
     names: Sequence[str],
     request: Callable[[Database, str], Request],
     stop: threading.Event,
     on_verdict: Callable[[Verdict], None],
 ) -> Report:
+    config = direction.config
     if not config.can_reconcile:
         raise ConfigError('This needs both sides. Add [source] and [target], each with dsn = "...".')
-    with closing(Reconciler(config, stop)) as reconciler:
+    with closing(Reconciler(direction, stop)) as reconciler:
         source, target, obstacle = reconciler.source, reconciler.target, None
         unfit: dict[str, str] = {}
         if config.kafka:
@@ -113,15 +125,14 @@ def reconcile(
                 identity.require_source(config, source, target)
                 identity.remember_source(config, source, target)
             try:
-                if config.installs:
-                    watch.check_source(config, source, target)
+                watch.check_source(direction, source, target)
                 if config.source:
                     with source_of(config) as writable:  # it takes a version for a table whose columns have changed
-                        watch.check_tables(writable, target)
+                        TableWatch(direction).check(writable, target)
             except Gap as gap:
                 obstacle = str(gap)
         else:
-            unfit = register(config, source, target)
+            unfit = register(direction, source, target)
         known, report = registry.read(target), Report(verdicts.next_run(target))
         for name in set(names) - unfit.keys():
             if not registry.require_applying(target, name).spec.has_source:
@@ -149,31 +160,37 @@ def _refusal(config: Config, source: Database, target: Database, table: Table) -
     return next(requirements.replica(target, table.target, table.settings), None)
 
 
-def both_ways(config: Config, names: Sequence[str], request: Request, on_verdict: Callable[[Verdict], None]) -> Report:
-    """Each direction compares the fields that it carries. A verdict of the way back says so in its table's name."""
-    stop = threading.Event()
-    report = reconcile(config, names, lambda *_: request, stop, on_verdict)
+def both_ways(
+    direction: Direction, names: Sequence[str], request: Request, on_verdict: Callable[[Verdict], None]
+) -> Report:
+    """With no name, every table and the outbox. A verdict of the way back says so in its table's name."""
+    config, stop = direction.config, threading.Event()
+    app = load_app(config) if request.repair and not names else None
+    report = reconcile(direction, names, lambda *_: request, stop, on_verdict)
     mirrored = [
         t.target or name for name, t in config.tables.items() if t.owners and not t.sink and name in (names or [name])
     ]
-    if mirrored and (back := pair.back(config)):
 
-        def add(verdict: Verdict) -> None:
-            report.tables.append(msgspec.structs.replace(verdict, table=f"{verdict.table} (back)"))
-            on_verdict(report.tables[-1])
+    def add(verdict: Verdict) -> None:
+        report.tables.append(msgspec.structs.replace(verdict, table=f"{verdict.table} (back)"))
+        on_verdict(report.tables[-1])
 
-        with pair.from_behind():
-            report.back_run = reconcile(back, mirrored, lambda *_: request, stop, add).run
+    if mirrored and direction.back:  # each direction compares the fields that it carries
+        with direction.back.naming_errors():
+            report.back_run = reconcile(direction.back, mirrored, lambda *_: request, stop, add).run
+    if config.installs and not names:
+        with direction.connected() as (source, target):
+            report.outbox = audit_outbox(direction, source, target, app)
     return report
 
 
 def audit_outbox(
-    config: Config, source: Database, target: Database, app: App | None, stop: threading.Event | None = None
+    direction: Direction, source: Database, target: Database, app: App | None, stop: threading.Event | None = None
 ) -> Audit | None:
     """Check every event that the outbox still has and, given the handlers, deliver those that are missing."""
-    seen = take_snapshot(source)
+    config, seen = direction.config, take_snapshot(source)
     try:
-        fence.wait(config, target, beats.fence(source), stop)
+        fence.wait(direction, target, beats.fence(source), stop)
     except (fence.NotPassed, Halt):
         if not (fenced := state.read(target).fenced):
             return None
@@ -182,7 +199,7 @@ def audit_outbox(
     found = Audit(len(missing.events), 0, [event_id for _, event_id in sorted(missing.events)[:_SHOWN_EVENTS]])
     if app and missing:
         handled.require(config, app, target)
-        with Applier(config, app) as applier:
+        with applier_for(direction, app) as applier:
             found.delivered = sum(len(lot.events) for lot in audit.mend(config, source, applier, target, seen))
     else:
         audit.record(config, source, target, seen, missing)

@@ -8,13 +8,12 @@ from msgspec import Struct, field
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
-from tieout.apply.changes import TableWriter
 from tieout.apply.transaction import Transaction
-from tieout.config import Config
 from tieout.handlers.app import App
-from tieout.handlers.runner import HandlerRunner
+from tieout.handlers.runner import HandlerRunner, applier_for
 from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.messages import Change, RawEvent, aggregate_stream, table_stream
+from tieout.pipeline.direction import Direction
 from tieout.store import archive, inbox, registry, state
 from tieout.store.held import Hold
 
@@ -38,12 +37,12 @@ class Redone(Struct):
         ]
 
 
-def rederive(config: Config, name: str) -> Redone:
+def rederive(direction: Direction, name: str) -> Redone:
     """Project every image of the ledger again. Each page has the table to itself, so the stream runs in between."""
-    if config.kafka is None:
+    if direction.config.kafka is None:
         raise ConfigError("With no stream, the ledger has no images to rebuild from. Use: tieout reconcile --repair")
     result, after, reported = Redone(), None, time.monotonic()
-    with Applier(config) as applier:
+    with Applier(direction) as applier:
         state.read(applier.db)
         if registry.require_applying(applier.db, name).spec.settings.owners:
             raise ConfigError(
@@ -57,7 +56,7 @@ def rederive(config: Config, name: str) -> Redone:
             page[:] = replica.ledger.page(tx.db, name, after, _ROWS, _BYTES)
             for entry in page:
                 entry.partial = True  # whatever columns it had when it was made
-            TableWriter(tx, replica).reproject(page)
+            applier.writer(tx, name).reproject(page)
 
         while True:
             tx = applier.transact("repair", work)
@@ -73,11 +72,11 @@ def rederive(config: Config, name: str) -> Redone:
 
 
 def rerun(
-    config: Config, app: App, aggregate: str, type: str | None, since: datetime, until: datetime, *, dry_run: bool
+    direction: Direction, app: App, aggregate: str, type: str | None, since: datetime, until: datetime, *, dry_run: bool
 ) -> Redone:
     """Run the handlers again on kept events. Events that are held are left to `tieout dlq`."""
     result, after = Redone(), 0
-    with Applier(config, app) as applier:
+    with applier_for(direction, app) as applier:
         state.read(applier.db)
         if not archive.has_any(applier.db):
             raise ConfigError("No messages have been kept. Set messages = true in [keep] to keep those to come.")
@@ -87,7 +86,7 @@ def rerun(
             applier.lock(tx, [], [])
             inbox.forget(tx.db, [event.event_id for event in events])
             tx.any_held = False
-            HandlerRunner(tx, app, config).run(events)
+            HandlerRunner(tx, app, direction.config).run(events)
 
         while True:
             after, records = archive.page(applier.db, aggregate_stream(aggregate), since, until, after)

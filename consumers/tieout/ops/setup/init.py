@@ -4,7 +4,7 @@ import json
 import re
 
 from tieout.model.errors import ConfigError
-from tieout.model.tables import Settings
+from tieout.model.settings import Settings
 from tieout.pg import catalog, mapping
 from tieout.pg.catalog import Relation
 from tieout.pg.db import Database

@@ -1,35 +1,36 @@
 """Brings the target's tables, and its registry of them, into line with the configuration."""
 
 import contextlib
-import operator
 from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
 import psycopg
 
 from tieout.apply import replaced
-from tieout.apply.changes import BEGAN_ANEW
-from tieout.capture.describe import SourceTable
+from tieout.apply.writer import BEGAN_ANEW
 from tieout.capture.patterns import expand
+from tieout.capture.steps import SourceTable
 from tieout.capture.trigger import audit
 from tieout.config import Config
 from tieout.guards import claims, hazards, own_columns, requirements
-from tieout.kafka.records import envelope_decoder
 from tieout.model.errors import ConfigError, Drift
-from tieout.model.lifecycle import Transition
+from tieout.model.lifecycle import TableState, Transition
 from tieout.model.messages import table_stream
+from tieout.model.problems import refuse
 from tieout.model.retry import is_outage, summary
 from tieout.model.tables import Table
 from tieout.pg import catalog, create, dumps, mapping
 from tieout.pg.db import Database
 from tieout.pg.snapshots import take_snapshot
-from tieout.store import cutovers, held, installation, neighbours, polls, progress, registry, state
+from tieout.pipeline.direction import Direction
+from tieout.store import cutovers, held, neighbours, progress, registry, state
 from tieout.store.neighbours import Claim
 from tieout.store.registry import Replica
+from tieout.twoway import pair
 
 
 def sync(
-    config: Config,
+    direction: Direction,
     source: Database | None,
     target: Database,
     tables: list[SourceTable],
@@ -37,44 +38,31 @@ def sync(
     unfit: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Do it, in the caller's transaction, and say what was done."""
-    requirements.refuse(hazards.of_target(config, target))
+    config = direction.config
+    refuse(hazards.of_target(config, target))
     with dumps.kept_working(target):
-        return _sync(config, source, target, tables, adopt, unfit)
-
-
-def _sync(
-    config: Config,
-    source: Database | None,
-    target: Database,
-    tables: list[SourceTable],
-    adopt: Collection[str],
-    unfit: Mapping[str, str] | None,
-) -> list[str]:
-    done = [] if target.exists() else [f"create the schema {target.schema} in the target"]
-    state.migrate(target)
-    followed = config.kafka is None and progress.read(target)
-    if followed or (state.read(target).source and not config.installs):
-        raise ConfigError(
-            f"{config.name!r} is a streaming pipeline in this target. Restore [kafka] and [connect], "
-            "or use another `name`."
-        )
-    state.update(target, unfit=msgspec.json.encode(unfit or {}).decode())
-    known = registry.read(target, removed=True)
-    registry.lock(target, known, known)
-    known = registry.read(target, removed=True)
-    cutovers.keep(target)
-    target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
-    taken = neighbours.claims_in(target) if config.kafka else []  # comparing alone writes nothing
-    for table in tables:
-        if table.name in known and known[table.name].cut_at and not known[table.name].removed:
-            continue  # the replica is its owners' to alter now
-        with _blaming(table.name):
-            done += _sync_one(config, source, target, table, known.get(table.name), taken, adopt=table.name in adopt)
-    for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
-        if not known[name].removed:
-            registry.remove(target, known[name])
-            state.lift(target, table_stream(name))
-            done.append(f"stop replicating {name}; {known[name].spec.target} keeps its rows")
+        done = [] if target.exists() else [f"create the schema {target.schema} in the {target.side}"]
+        state.migrate(target)
+        if (config.kafka is None and progress.read(target)) or (state.read(target).source and not config.installs):
+            remedy = "Restore [kafka] and [connect], or use another `name`."
+            raise ConfigError(f"{config.name!r} is a streaming pipeline in this target. {remedy}")
+        state.update(target, unfit=msgspec.json.encode(unfit or {}).decode())
+        known = registry.read(target, removed=True)
+        registry.lock(target, known, known)
+        known = registry.read(target, removed=True)
+        cutovers.keep(target)
+        target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
+        taken = neighbours.claims_in(target) if config.kafka else []  # comparing alone writes nothing
+        for table in tables:
+            if (old := known.get(table.name)) and old.state is TableState.CUT_OVER:
+                continue  # the replica is its owners' to alter now
+            with _blaming(table.name):
+                done += _sync_one(direction, source, target, table, old, taken, adopt=table.name in adopt)
+        for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
+            if not known[name].removed:
+                registry.remove(target, known[name])
+                state.lift(target, table_stream(name))
+                done.append(f"stop replicating {name}; {known[name].spec.target} keeps its rows")
     return done
 
 
@@ -92,7 +80,7 @@ def _blaming(table: str) -> Iterator[None]:
 
 
 def _sync_one(
-    config: Config,
+    direction: Direction,
     source: Database | None,
     target: Database,
     table: SourceTable,
@@ -101,22 +89,19 @@ def _sync_one(
     *,
     adopt: bool,
 ) -> list[str]:
-    name, done = table.name, []
+    config, capture, name, done = direction.config, direction.capture_of(table.settings), table.name, []
     current = old if old and not old.removed else None
     created = config.kafka is not None and catalog.find(target, table.settings.target or name) is None
     if created:
         create.create_table(source or target, target, name, table.settings, table.relation)
-        done.append(f"create the table {table.settings.target or name} in the target")
+        done.append(f"create the table {table.settings.target or name} in the {target.side}")
     plan = _plan(config, source, target, table, done)
     if adopt and plan.unmapped:
         create.add_columns(source or target, target, plan.source, plan.target, plan.unmapped)
         done.append(f"add {', '.join(plan.unmapped)} to {plan.target}")
         plan = _plan(config, source, target, table, done)
-    now = installation.shaped_now(source, table.settings)
-    load_version = (
-        now if old and table.settings.kind == "trigger" else 0
-    )  # older changes to it may still be on their way
-    new_epoch = current and _input_of(config, current.spec) != _input_of(config, plan)
+    load_version, now = capture.load_version(source) if old else 0, capture.now(source)
+    new_epoch = current and _input_of(direction, current.spec) != _input_of(direction, plan)
     if (
         current
         and current.is_applied
@@ -132,7 +117,7 @@ def _sync_one(
     if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
         raise ConfigError(loop)
     plan = claims.take(target, taken, plan)
-    if new_epoch or (not current and table.settings.kind != "trigger"):
+    if new_epoch or not current:
         plan = msgspec.structs.replace(plan, shaped_at=now)
     if current is None or plan != current.spec:
         registry.save(target, plan, old, load_version)
@@ -143,15 +128,18 @@ def _sync_one(
                 raise ConfigError(f"{name} has held messages from its old capture. Replay or discard them first.")
             registry.restart(target, name, load_version, "its kind of capture changed")
             registry.move(target, name, Transition.LOSE_CAPTURE)
-        if table.settings.kind == "poll":
-            _begin_polling(target, name, current)
-        if table.settings.topic or table.settings.pushes:  # its connector's snapshot is its first load, or it has none
+        if table.settings.pushes:  # it has no replica to load
             registry.move(target, name, Transition.SKIP_LOAD)
+        capture.register(target, replica := registry.require(target, name), current)
+        capture.decoders([replica])  # which refuses wrong `types`
         if current and current.is_applied and created:
             registry.mark_unverified(target, name, "its replica was made again")
         elif not (current and current.is_applied) and (run := replaced.begin(target, plan)):
-            done.append(f"keep the rows of {plan.target} that the first load replaces, for: {config.undo(run)}")
-        registry.require(target, name).projection.check(target)
+            done.append(
+                f"keep the rows of {plan.target} that the first load replaces, for: "
+                f"{config.command} reconcile --undo {run}"
+            )
+        direction.writer_of(replica).check(target, replica)
     state.lift(target, table_stream(name), unless_cause=BEGAN_ANEW)
     return done
 
@@ -165,17 +153,9 @@ def _require_caught_up(config: Config, source: Database, target: Database, name:
         )
 
 
-def _begin_polling(target: Database, name: str, old: Replica | None) -> None:
-    replica = registry.require(target, name)
-    registry.move(target, name, Transition.START_LOAD)
-    polls.begin(target, replica.id)
-    read_by = operator.attrgetter("capture", "cursor", "changes", "source", "entity", "timezone")
-    if old and read_by(old.spec.settings) != read_by(replica.spec.settings):
-        polls.forget_cursor(target, replica.id)
-
-
-def _input_of(config: Config, table: Table) -> tuple[str, str | None]:
-    return table.settings.kind, config.topic_of(table)
+def _input_of(direction: Direction, table: Table) -> tuple[object, str | None]:
+    capture = direction.capture_of(table.settings)
+    return capture, capture.own_topic(table)
 
 
 def _plan(config: Config, source: Database | None, target: Database, table: SourceTable, done: list[str]) -> Table:
@@ -185,16 +165,14 @@ def _plan(config: Config, source: Database | None, target: Database, table: Sour
             f"{table.name} would be copied onto itself. Set `target` in [tables.{table.name}], or check target.dsn."
         )
     if table.settings.owners and not config.is_back:
-        mapping.require_owners(table.name, table.settings, table.relation, relation.shape)
+        pair.require_owners(table.name, table.settings, table.relation, relation.shape)
     plan = mapping.plan(table.name, table.settings, table.relation, relation)
     if config.kafka:  # comparing alone needs no right to write
-        requirements.refuse(requirements.replica(target, relation.shape, table.settings))
+        refuse(requirements.replica(target, relation.shape, table.settings))
         plain = [(origin, name) for name, origin in plan.mapping.items() if plan.is_plain(name)]
         alike = [origin for origin, name in plain if plan.source.column(origin).type == plan.target.column(name).type]
         computed = plan.inputs([name for name in plan.mapping if not plan.is_plain(name)])
         done += create.copy_types(source or target, target, plan.source, alike + computed)
-    if table.settings.kind in ("wal", "topic"):
-        envelope_decoder(config, table.name, table.settings, plan)  # which checks `types`
     return plan
 
 
@@ -212,15 +190,12 @@ def _succeed(old: Table, new: Table, now: int) -> Table:
         raise ConfigError(str(drift)) from None
 
 
-def remap(config: Config, target: Database, name: str) -> None:
+def remap(direction: Direction, target: Database, name: str) -> None:
     """Take a table's `columns` and `where` from the file, going by the source's columns as they were last seen."""
     state.read(target)
     old = registry.require(target, name)
-    known, settings = old.spec, expand(config, [name]).get(name, old.spec.settings)
-    if any(
-        getattr(settings, field) != getattr(known.settings, field)
-        for field in ("key", "exclude", "capture", "topic", "owners", "cursor")
-    ):
+    known, settings = old.spec, expand(direction.config, [name]).get(name, old.spec.settings)
+    if settings.what_is_captured != known.settings.what_is_captured:
         raise ConfigError(
             f"[tables.{name}] has changed in what is captured, and not only in its mapping. Run: tieout setup"
         )
@@ -233,7 +208,7 @@ def remap(config: Config, target: Database, name: str) -> None:
         with target.transaction(), _blaming(name):
             table = claims.take(target, neighbours.claims_in(target), table)
             registry.save(target, table, old)
-            registry.require(target, name).projection.check(target)
+            direction.writer_of(old).check(target, registry.require(target, name))
             state.lift(target, table_stream(name))
 
 

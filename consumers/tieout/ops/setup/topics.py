@@ -1,22 +1,24 @@
 """Changes to what a pipeline reads that must be done in step with its progress."""
 
 import contextlib
-from collections.abc import Callable
 
-from tieout.capture.connector.streams import first_stream
+from tieout.capture import describe
+from tieout.capture.steps import Report
 from tieout.config import Config
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.retry import wait_until
 from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline import fence, inputs
+from tieout.pipeline.direction import Direction
 from tieout.store import beats, inbox, progress, state
 
 _DRAIN_SECONDS = 60
 
 
-def repartition(config: Config, partitions: int, report: Callable[[str], None]) -> None:
+def repartition(direction: Direction, partitions: int, report: Report) -> None:
     """More partitions move keys, so no message may be on its way while they are added."""
+    config = direction.config
     if not config.installs:
         raise ConfigError("This pipeline owns no topics. Repartition its publisher.")
     cluster = Cluster(config)
@@ -26,8 +28,8 @@ def repartition(config: Config, partitions: int, report: Callable[[str], None]) 
     with source_of(config) as source, source.locked("setup"):
         target = target_of(config) if config.target else None
         if target:
-            fence.wait(config, target, beats.fence(source))  # most of any backlog drains with the connector running
-        stream = first_stream(config, source)
+            fence.wait(direction, target, beats.fence(source))  # most of any backlog drains with the connector running
+        (stream,) = describe.streams(direction, source, [])
         stream.stop()
         try:
             _drain(config, cluster, target)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from tieout.capture.describe import SourceTable
+from tieout.capture.steps import SourceTable
 from tieout.config import Config
-from tieout.model.ages import span
+from tieout.model.problems import Problem
+from tieout.model.times import span
 from tieout.pg import catalog
 from tieout.pg.db import Database
 from tieout.store.disk_usage import DiskUsage, Log, PipelineUsage
@@ -51,7 +52,7 @@ def neglect(found: DiskUsage, holder: PipelineUsage) -> str | None:
     return None
 
 
-def problems(found: DiskUsage) -> Iterator[tuple[str, str]]:
+def problems(found: DiskUsage, side: str) -> Iterator[Problem]:
     for holder in filter(None, [found.own, *found.others]):
         if reason := neglect(found, holder):
             who, remedy = (
@@ -62,10 +63,8 @@ def problems(found: DiskUsage) -> Iterator[tuple[str, str]]:
                     "Have its owner start it, or remove it with `tieout teardown` or `tieout sql uninstall`.",
                 )
             )
-            yield (
-                f"abandoned {name_of(holder)}",
-                f"{who} is filling the source's disk. It {reason}: {holder_text(found, holder)}. {remedy}",
-            )
+            cause = f"{who} is filling the {side}'s disk. It {reason}: {holder_text(found, holder)}."
+            yield Problem("abandoned", name_of(holder), cause, remedy)
 
 
 def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str:
@@ -78,6 +77,7 @@ def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str
     million = ((ledger // rows if rows else 300) + 220) * 10**6
     sizes = source.column("select pg_size_pretty(unnest($1::bigint[]))", [replica, ledger, million])
     return (
-        f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the target, and in the source "
-        f"{sizes[2]} for each million changes, which stay {config.keep.changelog}"
+        f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the {config.sides.target}, "
+        "and in the "
+        f"{source.side} {sizes[2]} for each million changes, which stay {config.keep.changelog}"
     )

@@ -9,16 +9,16 @@ import psycopg
 from msgspec import Struct
 
 from tieout.capture import declared
-from tieout.config import Config
 from tieout.model.errors import ConfigError
 from tieout.model.messages import key_text
 from tieout.model.retry import summary
 from tieout.ops.recovery import reconciliation
 from tieout.pg.arrays import arrays
-from tieout.pg.db import Database, quote_all, reader_of, target_of
+from tieout.pg.db import quote_all, reader_of, target_of
+from tieout.pipeline.direction import Direction
 from tieout.reconcile import sides
 from tieout.reconcile.sides import Side
-from tieout.store import changelog, dead_letters, registry, state
+from tieout.store import dead_letters, registry, state
 
 Image = dict[str, str | None]
 
@@ -43,13 +43,14 @@ class Explanation(Struct):
     cut_at: datetime | None
 
 
-def explain(config: Config, name: str, key: Sequence[str], *, register: bool = True) -> Explanation:
+def explain(direction: Direction, name: str, key: Sequence[str], *, register: bool = True) -> Explanation:
+    config = direction.config
     with reader_of(config) as source, target_of(config) as target:
         if register and not config.kafka:
-            reconciliation.register(config, source, target)
+            reconciliation.register(direction, source, target)
         state.read(target)
         replica = registry.require(target, name)
-        table = declared.table(config, source, target, replica.spec)
+        table = declared.table(direction, source, target, replica.spec)
         if not table.is_plain_table:
             raise ConfigError(f"Only a PostgreSQL table can be explained. For {name}, use: tieout reconcile {name}")
         if len(key) != len(table.key):
@@ -64,12 +65,13 @@ def explain(config: Config, name: str, key: Sequence[str], *, register: bool = T
         left, right = sides.both(table, source, target, 0)
         ((version, event_id, image),) = replica.ledger.entries(target, [key])
         cells = zip(left.values, left.glimpse([key], 0)[0], right.glimpse([key], 0)[0], strict=False)
+        logged = direction.capture_of(table.settings).logged_changes(source, name, key, 5)
         left.present = right.present = "true"
         return Explanation(
             name,
             list(key),
             _row(left, table.source.names, key),
-            _changelog(source, name, key) if config.installs and table.settings.kind == "trigger" else [],
+            [Logged(change.version, change.event_id, change.at, change.image) for change in logged],
             None if version is None else Logged(version, event_id, None, msgspec.json.decode(image or "null")),
             _row(right, table.target.names, key),
             table.mapping,
@@ -83,8 +85,3 @@ def _row(side: Side, names: list[str], key: Sequence[str]) -> Image | None:
     statement = side.db.text(side.by_keys(f"true, {quote_all(names)}"))
     found, *values = side.db.literals().execute(statement, arrays([key], len(key))).fetchall()[0]
     return dict(zip(names, values, strict=True)) if found else None
-
-
-def _changelog(source: Database, table: str, key: Sequence[str]) -> list[Logged]:
-    changes = changelog.latest(source, table, key, 5)
-    return [Logged(change.version, change.event_id, change.at, change.image) for change in changes]

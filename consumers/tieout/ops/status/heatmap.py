@@ -8,10 +8,10 @@ from decimal import Decimal
 from msgspec import Struct
 
 from tieout.capture import declared
-from tieout.config import Config
 from tieout.ops.status.report import TableStatus
 from tieout.pg.arrays import arrays
 from tieout.pg.db import Database, reader_of
+from tieout.pipeline.direction import Direction
 from tieout.reconcile import sides
 from tieout.store import registry, verdicts
 from tieout.store.verdicts import Bucket, Difference, Verdict
@@ -86,15 +86,15 @@ def _days_filled(labels: list[str | None], today: date) -> list[str | None]:
     return labels
 
 
-def in_bucket(config: Config, target: Database, verdict: Verdict, label: list[str | None]) -> list[Difference]:
+def in_bucket(direction: Direction, target: Database, verdict: Verdict, label: list[str | None]) -> list[Difference]:
     """Those of its stored keys whose row, on either side, is now in a bucket that starts with this label."""
     keys, inside = [one.key for one in verdict.differences], set()
     if not keys:
         return []
     table = registry.require(target, verdict.table).spec
     readable = table.source.origin == "catalog"  # any other kind of source is not asked
-    with reader_of(config) if readable else contextlib.nullcontext(target) as source:
-        table = declared.table(config, source, target, table) if readable else table
+    with reader_of(direction.config) if readable else contextlib.nullcontext(target) as source:
+        table = declared.table(direction, source, target, table) if readable else table
         for side in sides.both(table, source, target, 0)[0 if readable else 1 :]:
             by = [f"{side.values[name].sql}::text" for name in verdict.by[: len(label)] if name in side.values]
             found = side.db.column(side.by_keys(f"array[{', '.join(by)}]::text[]"), *arrays(keys, len(side.key)))

@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+import msgspec
 import psycopg
 
 from tieout.capture import watch
 from tieout.capture.connector import settings as connector
-from tieout.config import Config
 from tieout.guards import copies, hazards, identity
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import Gap, Outage, TieoutError, counted
 from tieout.model.messages import Partition
+from tieout.model.problems import SERVICES
 from tieout.model.retry import summary, wait_until
 from tieout.ops.status import activity, disk
 from tieout.ops.status.report import (
@@ -27,6 +28,7 @@ from tieout.ops.status.report import (
 from tieout.pg.db import Database, source_of, target_of
 from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
+from tieout.pipeline.direction import Direction
 from tieout.reconcile import schedule
 from tieout.store import (
     accounts,
@@ -35,29 +37,31 @@ from tieout.store import (
     held,
     inbox,
     installation,
+    jobs,
     outbox,
     progress,
     registry,
     state,
     verdicts,
 )
-from tieout.twoway import pair, resolution
+from tieout.twoway import resolution
 
 
-def gather(config: Config) -> Status:
-    with contextlib.closing(Inspector(config)) as other:
+def gather(direction: Direction) -> Status:
+    with contextlib.closing(Inspector(direction)) as other:
         return other.status()
 
 
 class Inspector:
     """Keeps its connections between looks. A service that is away becomes a problem, and the rest is still shown."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, direction: Direction) -> None:
+        self.direction = direction
+        self.config = config = direction.config
         self._source = source_of(config) if config.source else None
         self._target = target_of(config) if config.target else None
         self._cluster = Cluster(config) if config.kafka else None
-        self._back = Inspector(back) if (back := pair.back(config)) else None
+        self._back = Inspector(direction.back) if direction.back else None
 
     def close(self) -> None:
         if self._back:
@@ -70,19 +74,19 @@ class Inspector:
         now = Status(config.name, config.owner)
         target, rows = None, []
         if self._target:
-            with _reaching(now, "target"):
+            with _reaching(now, "target", self._target.side):
                 now.clock_skew["target"] = _skew(self._target)
                 rows = self._read_target(now, self._target)
                 target = self._target
         if self._source:
-            with _reaching(now, "source"):
+            with _reaching(now, "source", self._source.side):
                 now.clock_skew["source"] = _skew(self._source)
                 if config.installs:
                     self._read_source(now, self._source, target)
                 if target:
                     identity.require(config, self._source, target)
                     for schema in copies.find(config, self._source, target):
-                        now.add(f"copy {schema}", copies.trouble(schema))
+                        now.add("copy", schema, copies.trouble(schema))
         if self._cluster:
             with _reaching(now, "kafka"):
                 self._read_kafka(now, self._cluster, target, rows)
@@ -92,21 +96,22 @@ class Inspector:
                     if now.connector in (None, "RUNNING"):
                         now.connector = (found := connect.status()).state
                         if found.state != "RUNNING":
-                            now.add("connector", connector.trouble(connect, found))
-        rows = [row for row in rows if row.topic not in config.unmarked_topics]
+                            now.add("connect", "connector", connector.trouble(connect, found))
+        rows = [row for row in rows if row.topic not in self.direction.unmarked_topics]
         if rows:
-            judge_heartbeat(now, rows)
+            judge_heartbeat(now, config.sides, rows)
         if self._back:
             self._add_back(now, self._back)
         return now
 
     def _add_back(self, now: Status, other: "Inspector") -> None:
         now.back = back = other.status()
+        said = () if all(now.reachable.values()) else SERVICES  # both directions have the same services
         for problem in back.problems:
-            if problem.key.startswith("conflict "):
-                now.add(f"{problem.key} back", problem.text)
-            elif not (problem.key in ("source", "target", "kafka", "connect") and not all(now.reachable.values())):
-                now.add(f"{problem.key} back", pair.reworded(problem.text))
+            if problem.code == "conflict":  # there is one list of them
+                now.extend([problem])
+            elif problem.code not in said or problem.subject:
+                now.extend([msgspec.structs.replace(problem, direction="back")])
         if self.config.installs and self._source and self._target and other._source and not now.halts:
             lag = max([1, *(partition.lag_seconds or 0 for partition in (*now.partitions, *back.partitions))])
             skew = now.clock_skew.get("target", 0) - now.clock_skew.get("source", 0)
@@ -119,7 +124,7 @@ class Inspector:
             raise TieoutError("Nothing has been reconciled yet. Run: tieout reconcile")
         found = state.read(target)
         for name, reason in found.unfit.items():
-            now.add(f"unverified {name}", f"{name} is unverified. {reason}")
+            now.add("unverified", name, f"{name} is unverified. {reason}")
         now.missing, now.scheduled_at = found.missing, found.scheduled_at
         now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
         now.consumers = fence.consumers(target) if self.config.kafka else None
@@ -134,18 +139,21 @@ class Inspector:
                 r.unverified_because,
                 None if r.cut_at else latest.get(r.name),
                 r.cut_at,
-                schedule.of_table(self.config.reconcile, r.spec).schedule
-                if r.spec.has_source and not r.cut_at
-                else "never",
+                schedule.of_table(self.direction, r.spec).schedule if r.is_comparable else "never",
             )
             for r in replicas.values()
             if not r.spec.settings.pushes
         ]
-        now.activity = activity.read(target, replicas)
-        judge_target(now)
-        for key, text in now.activity.problems(consuming=bool(now.consumers)):
-            now.add(key, text)
-        topics = registry.input_topics(target, self.config)
+        groups = self.direction.by_capture(replicas.values())
+        now.activity = activity.read(
+            target, [poll for capture, its in groups for poll in capture.pollings(target, its)]
+        )
+        now.jobs = jobs.read(target)
+        judge_target(now, self.config)
+        for capture, its in groups:
+            now.extend(capture.problems(target, its))
+        now.extend(now.activity.problems())
+        topics = self.direction.topics(target)
         rows = [row for row in progress.read(target) if row.topic in topics]
         now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
         return rows
@@ -157,24 +165,26 @@ class Inspector:
                 now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
             now.hottest_keys = changelog.hottest_keys(source)
             now.holdings = disk_usage.read(source, self.config.slot)
-            for key, text in disk.problems(now.holdings):
-                now.add(key, text)
+            now.extend(disk.problems(now.holdings, source.side))
         if target:
-            watch.check_source(self.config, source, target)
-            for problem in watch.unseen_changes(source, target):
-                now.add(f"source {problem}", problem)
+            watch.check_source(self.direction, source, target)
+            now.extend(watch.unseen_changes(self.direction, source, target))
         elif health is None:
-            now.add("source", "This pipeline is not set up in the source. Run: tieout setup")
+            now.add("source", "", "This pipeline is not set up in the source.", "Run: tieout setup")
         elif missing := accounts.read(source, self.config).missing:
             now.missing = missing
-            now.add("missing", f"{counted(missing, 'event')} never reached Kafka. Publish them with: tieout heal")
+            now.add(
+                "missing", "", f"{counted(missing, 'event')} never reached Kafka.", "Publish them with: tieout heal"
+            )
         elif self.config.relays:
             if (
                 waiting := outbox.seconds_waiting(
                     source, accounts.read(source, self.config).relay_cursor, take_snapshot(source)
                 )
             ) > SILENT_SECONDS:
-                now.add("behind", f"An event has waited {waiting:,.0f} s for the relay. Start it with: tieout run")
+                now.add(
+                    "behind", "", f"An event has waited {waiting:,.0f} s for the relay.", "Start it with: tieout run"
+                )
         elif health.slot in (None, "lost"):
             raise Gap(f"The replication slot is {now.slot}, so events are not being streamed. {inputs.HEAL}")
 
@@ -188,7 +198,7 @@ class Inspector:
                 partition.lag = max(0, end - row.next_offset)
                 partition.lag_seconds = age(now, row.reached_at) if partition.lag else 0
         if target:
-            inputs.verify(self.config, cluster, target)
+            inputs.verify(self.direction, cluster, target)
             self._judge_foreign(now, target, ends)
 
     def _judge_foreign(self, now: Status, target: Database, ends: dict[Partition, int]) -> None:
@@ -196,7 +206,7 @@ class Inspector:
         old = {
             (p.topic, p.partition)
             for p in now.partitions
-            if p.topic in self.config.unmarked_topics
+            if p.topic in self.direction.unmarked_topics
             and p.lag
             and (p.lag_seconds is None or p.lag_seconds > SILENT_SECONDS)
         }
@@ -214,28 +224,28 @@ class Inspector:
                 if now.consumers
                 else "Start a consumer with: tieout run"
             )
-            now.add("behind", f"The target is behind on {topics[0]}. {remedy}")
+            now.add("behind", "", f"The target is behind on {topics[0]}.", remedy)
 
 
 @contextlib.contextmanager
-def _reaching(now: Status, service: str) -> Iterator[None]:
+def _reaching(now: Status, service: str, name: str = "") -> Iterator[None]:
     now.reachable[service] = True
     try:
         yield
     except Gap as gap:
         if all(halt.cause != str(gap) for halt in now.halts):
-            now.add("halt pipeline", str(gap))
+            now.add("halt", state.PIPELINE, str(gap))
     except TieoutError as error:
         now.reachable[service] = not isinstance(error, Outage)
-        now.add(service, str(error))
+        now.add(service, "", str(error))
     except psycopg.Error as error:
         now.reachable[service] = not isinstance(error, psycopg.OperationalError)
-        now.add(service, f"The {service} cannot be read: {summary(error)}. Check it with: tieout doctor")
+        now.add(service, "", f"The {name or service} cannot be read: {summary(error)}.", "Check it with: tieout doctor")
 
 
 def _add_hazards(now: Status, texts: Iterator[str]) -> None:
     for text in texts:
-        now.add(f"hazard {text}", text)
+        now.add("hazard", text, text)
 
 
 def _skew(db: Database) -> float:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tieout.config import Config
 from tieout.model.errors import ConfigError
+from tieout.model.problems import SERVICES
 from tieout.ops.status.report import Status
 from tieout.pg.db import Database
 from tieout.store import notices
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_LINES = 10
-_BLIPS = ("source", "target", "kafka", "connect", "connector")  # if they last, they show as a silent source
 
 
 def channels(config: Config) -> "list[apprise.Apprise]":
@@ -32,12 +32,8 @@ def channels(config: Config) -> "list[apprise.Apprise]":
 
 def tell(config: Config, now: Status, told: set[str]) -> set[str]:
     """Returns the problems that have been told of. One whose notification failed is tried again."""
-    blips = _BLIPS if config.target else ()
-    current = {
-        p.key[:600]: p.text
-        for p in now.problems
-        if not p.key.startswith("quiet ") and p.key.removesuffix(" back") not in blips
-    }
+    blips = SERVICES if config.target else ()  # if these last, they show as a silent source
+    current = {p.key[:600]: p.text for p in now.problems if p.severity == "error" and p.code not in blips}
     if new := [key for key in current if key not in told]:
         more = [f"…and {len(new) - _MOST_LINES} more. See: tieout status"] if len(new) > _MOST_LINES else []
         if _send(config, "needs attention", [current[key] for key in new[:_MOST_LINES]] + more):

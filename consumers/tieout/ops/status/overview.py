@@ -4,11 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tieout.config import Config
-from tieout.model.ages import ago, span
 from tieout.model.errors import counted
+from tieout.model.times import ago, span
 from tieout.ops.status.report import Status
 from tieout.pg.db import Database
+from tieout.pipeline.direction import Direction
 from tieout.store import registry
 
 
@@ -48,7 +48,7 @@ def _answer(now: Status) -> tuple[Literal["good", "unsure", "bad"], str]:
         return "bad", f"The copy differs from the source in {where}."
     if dead:
         return "bad", f"The copy is incomplete: {counted(dead, 'dead letter')} to deal with."
-    if any(not problem.key.startswith("quiet") for problem in now.problems):
+    if any(problem.severity == "error" for problem in now.problems):
         return "bad", f"The pipeline needs attention: {counted(len(now.problems), 'problem')}."
     if now.problems:
         return "unsure", "The copy is not ready yet."
@@ -61,12 +61,11 @@ def _service(name: str) -> str:
     return name.title() if name in ("kafka", "connect") else f"the {name}"
 
 
-def table_lags(config: Config, target: Database, now: Status) -> dict[str, Lag]:
+def table_lags(direction: Direction, target: Database, now: Status) -> dict[str, Lag]:
     """Each table has the lag of its topic, which others may share, and the age of its last poll, if it is polled."""
     lags, polled = {}, {poll.table: poll.age for poll in now.activity.polls}
     for name, replica in registry.read(target).items():
-        usual = config.polled_topic if name in polled else config.changes_topic
-        if lag := lag_of(now, config.topic_of(replica.spec) or usual):
+        if lag := lag_of(now, direction.topic_of(replica.spec)):
             lags[name] = Lag(lag.records, lag.seconds + polled.get(name, 0))
     return lags
 

@@ -1,22 +1,21 @@
 """The state of a whole pipeline. Status, metrics and notifications all read this, and its problems."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
+from tieout.config import Config, Sides
 from tieout.model.errors import counted
+from tieout.model.problems import Problem
 from tieout.ops.status.activity import Activity
 from tieout.store import progress, state
 from tieout.store.disk_usage import DiskUsage
 from tieout.store.held import Group
+from tieout.store.jobs import JobRecord
 from tieout.store.verdicts import Verdict
 
 SILENT_SECONDS = 60
-
-
-class Problem(Struct):
-    key: str  # stays the same for as long as it is the same problem
-    text: str
 
 
 class PartitionStatus(Struct):
@@ -71,9 +70,15 @@ class Status(Struct):
     back: "Status | None" = None  # of the other direction, whose problems are among ours
     contended: int | None = None  # keys that both sides have lately changed before either had heard from the other
 
-    def add(self, key: str, text: str) -> None:
-        if all(problem.text != text for problem in self.problems):
-            self.problems.append(Problem(key, text))
+    jobs: list[JobRecord] = field(default_factory=list)
+
+    def add(self, code: str, subject: str, cause: str, remedy: str = "", *, pending: bool = False) -> None:
+        self.extend([Problem(code, subject, cause, remedy, "pending" if pending else "error")])
+
+    def extend(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            if all(known.text != problem.text for known in self.problems):
+                self.problems.append(problem)
 
 
 def age(now: Status, source_time: datetime | None) -> float | None:
@@ -82,58 +87,44 @@ def age(now: Status, source_time: datetime | None) -> float | None:
     return max(0.0, (datetime.now(UTC) - source_time).total_seconds() + now.clock_skew.get("source", 0))
 
 
-def judge_target(now: Status) -> None:
+def judge_target(now: Status, config: Config) -> None:
+    see_letters = f"See: {config.command} dlq list"
     for halt in now.halts:
-        now.add(f"halt {halt.stream}", f"The {halt.stream} is halted. {halt.cause}")
+        now.add("halt", halt.stream, f"The {halt.stream} is halted. {halt.cause}")
     for group in now.held:
         if group.state == "dead":
-            letters = counted(group.count, "dead letter")
-            now.add(
-                f"dead {group.stream} {group.cause}",
-                f"{letters} in {group.stream}: {group.cause}. See: tieout dlq list",
-            )
+            cause = f"{counted(group.count, 'dead letter')} in {group.stream}: {group.cause}."
+            now.add("dead", f"{group.stream} {group.cause}", cause, see_letters)
     if not now.problems and (count := sum(group.count for group in now.held)):
-        now.add("quiet held", f"{count:,} messages are held, and follow as soon as they can. See: tieout dlq list")
+        now.add("held", "", f"{count:,} messages are held, and follow as soon as they can.", see_letters, pending=True)
     if now.missing:
-        now.add(
-            "missing", f"{now.missing:,} messages that the source sent have not arrived. Deliver them with: tieout heal"
-        )
+        cause = f"{now.missing:,} messages that the {config.sides.source} sent have not arrived."
+        now.add("missing", "", cause, "Deliver them with: tieout heal")
     for table in now.tables:
-        name = table.name
+        name, last = table.name, table.last
         if not table.loaded:
-            now.add(
-                f"quiet load {name}",
-                f"{name} is not loaded yet ({counted(table.loaded_rows, 'row')} so far). `tieout run` loads it.",
-            )
+            cause = f"{name} is not loaded yet ({counted(table.loaded_rows, 'row')} so far)."
+            now.add("loading", name, cause, "`tieout run` loads it.", pending=True)
         elif table.unverified_because and table.verdict != "diverged":
-            now.add(
-                f"quiet doubt {name}",
-                f"{name} is unverified: {table.unverified_because}. `tieout run` checks it, and so does: tieout reconcile --repair",
-            )
-        elif table.last and table.last.verdict in ("diverged", "unverified"):
-            now.add(
-                f"{table.last.verdict} {name}",
-                f"{name} is {table.last.verdict} (`tieout reconcile {name}` has the details). {table.last.summary}",
-            )
+            remedy = "`tieout run` checks it, and so does: tieout reconcile --repair"
+            now.add("unverified", name, f"{name} is unverified: {table.unverified_because}.", remedy, pending=True)
+        elif last and last.verdict in ("diverged", "unverified"):
+            details = f"`{config.command} reconcile {name}` has the details"
+            now.add(last.verdict, name, f"{name} is {last.verdict} ({details}). {last.summary}")
 
 
-def judge_heartbeat(now: Status, rows: list[progress.Progress]) -> None:
-    beats = [row.fence_at for row in rows if row.fence_at]
-    if not beats:
-        now.add("quiet heartbeat", "No heartbeat has reached the target yet. Start a consumer with: tieout run")
+def judge_heartbeat(now: Status, sides: Sides, rows: list[progress.Progress]) -> None:
+    if not (times := [row.fence_at for row in rows if row.fence_at]):
+        cause = f"No heartbeat has reached the {sides.target} yet."
+        now.add("heartbeat", "", cause, "Start a consumer with: tieout run", pending=True)
         return
-    now.heartbeat_age = age(now, min(beats))
-    if (old := now.heartbeat_age or 0) > SILENT_SECONDS and not any(
-        halt.stream == state.PIPELINE for halt in now.halts
-    ):
+    now.heartbeat_age = age(now, min(times))
+    if (old := now.heartbeat_age or 0) > SILENT_SECONDS and all(halt.stream != state.PIPELINE for halt in now.halts):
+        behind = f"The {sides.target} is {old:,.0f} s behind"
         if not now.consumers:
-            now.add(
-                "behind", f"The target is {old:,.0f} s behind, and no consumer is running. Start one with: tieout run"
-            )
+            now.add("behind", "", f"{behind}, and no consumer is running.", "Start one with: tieout run")
         elif any(partition.lag for partition in now.partitions):
-            now.add("behind", f"The target is {old:,.0f} s behind. See the consumers' logs, or start more of them.")
+            now.add("behind", "", f"{behind}.", "See the consumers' logs, or start more of them.")
         else:
-            now.add(
-                "silent",
-                f"The source has been silent for {old:,.0f} s, though it should beat every 5. Run: tieout doctor",
-            )
+            cause = f"The {sides.source} has been silent for {old:,.0f} s, though it should beat every 5."
+            now.add("silent", "", cause, "Run: tieout doctor")

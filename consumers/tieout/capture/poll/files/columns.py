@@ -13,7 +13,9 @@ import msgspec
 from tieout.capture.poll.files import spellings
 from tieout.capture.poll.files.grid import Cell, Damaged
 from tieout.capture.poll.files.spellings import Readings
-from tieout.model.tables import INTEGERS, NUMBERS, Settings, zone
+from tieout.config.kinds import PollSettings
+from tieout.model.tables import INTEGERS, NUMBERS
+from tieout.model.times import zone
 
 Literals = Sequence[str | None]
 ZONED, ZONELESS = "timestamp with time zone", "timestamp without time zone"
@@ -52,7 +54,7 @@ class BadCell(Exception):
 class Column:
     """Text. `everything` reads the column again from the top, for a spelling that only other rows can settle."""
 
-    def __init__(self, type: str, settings: Settings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
+    def __init__(self, type: str, settings: PollSettings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
         self.type, self.settings, self.everything = type, settings, everything
         self.nulls = {"", *settings.file.nulls}
 
@@ -156,7 +158,7 @@ class Number(Typed):
     _grouped = staticmethod(each(r"(?:-?[1-9](?:\d{0,2}(?: \d{3})++|\d*+)|0|-0(?=\.0*+[1-9]))(?:\.\d++)?"))
     _rounded = re.compile(r"[eE]\+?(1[1-9]|[2-9]\d|\d{3})$").search
 
-    def __init__(self, type: str, settings: Settings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
+    def __init__(self, type: str, settings: PollSettings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
         super().__init__(type, settings, everything)
         self.conventions = frozenset(settings.file.decimal or ".,")
         self.currencies: set[str] = set()
@@ -199,7 +201,7 @@ class Moment(Typed):
     _iso = staticmethod(each(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d(?::\d\d)?)?"))
     _timed = staticmethod(each(r"[\d./-]{8,10} [012]\d:\d\d:\d\d"))
 
-    def __init__(self, type: str, settings: Settings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
+    def __init__(self, type: str, settings: PollSettings, everything: Callable[[], Iterable[Sequence[Cell]]]) -> None:
         super().__init__(type, settings, everything)
         self.conventions = frozenset([settings.file.dates] if settings.file.dates else ["dmy", "mdy", "ymd"])
         self.zone = zone(settings.timezone) if settings.timezone else None
@@ -250,7 +252,7 @@ class Moment(Typed):
         return day
 
 
-def column(type: str, settings: Settings, everything: Callable[[], Iterable[Sequence[Cell]]] = tuple) -> Column:
+def column(type: str, settings: PollSettings, everything: Callable[[], Iterable[Sequence[Cell]]] = tuple) -> Column:
     type = base(type)
     kind = Number if type in NUMBERS else Moment if type in MOMENTS else Column
     return (Typed if type in ("boolean", "uuid", "time without time zone") else kind)(type, settings, everything)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tieout.capture.poll.files import spellings
 from tieout.capture.poll.files.columns import MOMENTS, BadCell, Column, Literals, base, column
 from tieout.capture.poll.files.grid import HEAD, Cell, Refused, Rows, Workbook, grid
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import counted, nearest
-from tieout.model.tables import NUMBERS, Settings
+from tieout.model.tables import NUMBERS
 
 _SIGNS = str.maketrans({"%": " pct ", "№": " no ", "#": " no "})
 _DELETED = (
@@ -42,7 +43,7 @@ def folded(heading: object) -> str:
 
 
 class Export:
-    def __init__(self, path: Path, settings: Settings, key: Sequence[str], types: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, settings: PollSettings, key: Sequence[str], types: Mapping[str, str]) -> None:
         self.name, self.settings, self.key, self.types = path.name, settings, key, types
         self.grid = grid(path, settings.file)
         self.layout, self.skip, self.header = self._find_header()

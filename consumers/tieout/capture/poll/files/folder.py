@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from tieout.capture.poll.files.grid import Refused
 from tieout.capture.poll.files.spellings import MONTHS
+from tieout.config.kinds import Files
 from tieout.model.errors import Retry
-from tieout.model.tables import Files
 
 _NO_EXPORT = re.compile(
     r"^[.~]|~$|\.(?:done|accept|lock|swp|bak|crdownload)$|\.(?:tmp|temp|part|partial|filepart)(?:\.|$)", re.IGNORECASE

@@ -15,8 +15,8 @@ from typing import Any, TextIO
 
 from msgspec import Struct
 
+from tieout.config.kinds import Files
 from tieout.model.errors import TieoutError, nearest
-from tieout.model.tables import Files
 
 HEAD = 50  # rows in which to look for the header
 _CHUNK, _CHUNK_BYTES = 2_000, 4_000_000

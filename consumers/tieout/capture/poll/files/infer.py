@@ -8,8 +8,8 @@ from tieout.capture.poll.files import spellings
 from tieout.capture.poll.files.columns import NULLS, ZONED, ZONELESS, each
 from tieout.capture.poll.files.export import Export, column_name, folded
 from tieout.capture.poll.files.grid import Cell, Refused
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError, nearest
-from tieout.model.tables import Settings
 
 _COUNTS = each(r"0|-?[1-9]\d{0,14}")
 _SHAPE = str.maketrans("23456789", "1" * 8)
@@ -18,7 +18,7 @@ _CODE = re.compile(r"^-?0\d|^\+[\d ]+$|(?<![\d.,])\d{16}|^\d+[eE]\d|^(?:\d{4} ){
 
 
 class Guess:
-    def __init__(self, settings: Settings, *, key: bool) -> None:
+    def __init__(self, settings: PollSettings, *, key: bool) -> None:
         self.settings, self.key = settings, key
         self.kinds: set[str] = set()
         self.currencies: set[str] = set()

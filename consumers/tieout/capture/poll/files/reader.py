@@ -12,9 +12,10 @@ from tieout.capture.poll.files.export import Columns, Empty, Export
 from tieout.capture.poll.files.folder import Drop, Folder
 from tieout.capture.poll.files.grid import Refused
 from tieout.capture.poll.files.history import End, Summary, rank
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError
 from tieout.model.source import Page, Row
-from tieout.model.tables import NUMBERS, Settings
+from tieout.model.tables import NUMBERS
 
 log = logging.getLogger(__name__)
 _PAGE = 10_000
@@ -22,7 +23,7 @@ States = dict[tuple[str | None, ...], Row | None]  # None for a deleted row
 
 
 class Reader:
-    def __init__(self, folder: Folder, settings: Settings, key: Sequence[str], types: Mapping[str, str]) -> None:
+    def __init__(self, folder: Folder, settings: PollSettings, key: Sequence[str], types: Mapping[str, str]) -> None:
         self.folder, self.settings, self.key, self.types = folder, settings, key, types
         if settings.cursor and base(types.get(settings.cursor, "text")) not in NUMBERS | MOMENTS:
             raise ConfigError(

@@ -16,16 +16,17 @@ from tieout.capture.poll.files.folder import Drop, Folder, Unreadable
 from tieout.capture.poll.files.grid import Refused, grid
 from tieout.capture.poll.files.history import KEPT, History, Older, Summary, Taken
 from tieout.capture.poll.files.reader import Reader
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError, TieoutError, counted
 from tieout.model.source import Page, Row, Source
-from tieout.model.tables import Settings, duration
+from tieout.model.times import duration
 
 log = logging.getLogger(__name__)
 _LONGEST_WAIT = 5  # seconds; a file that needs longer to settle is left for another poll
 
 
 class FileSource(Source):
-    def __init__(self, name: str, settings: Settings, folder: Path) -> None:
+    def __init__(self, name: str, settings: PollSettings, folder: Path) -> None:
         if not (settings.file.snapshots or settings.file.increments):
             raise ConfigError(f'[tables.{name}] names no files. Add file = {{ snapshots = "drop/{name}*.csv" }}.')
         self.name, self.settings, self.key = name, settings, settings.key or ("id",)

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from tieout.config import OData
 from tieout.model.errors import ConfigError, Outage, TieoutError, redact
-from tieout.model.tables import duration
+from tieout.model.times import duration
 
 LARGEST_ANSWER = 64_000_000
 _ATTEMPTS, _MOST_REDIRECTS = 5, 5

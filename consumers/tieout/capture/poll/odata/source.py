@@ -15,16 +15,16 @@ from tieout.capture.poll.odata.model import TYPES, Model, kind_of, parse
 from tieout.capture.poll.odata.paging import JSON, EntitySet, page_of
 from tieout.capture.sql.cursor import LOWEST, Bound, Clock, CursorSource
 from tieout.config import OData
+from tieout.config.kinds import PollSettings
 from tieout.model.errors import ConfigError
 from tieout.model.messages import Key
 from tieout.model.source import Row
-from tieout.model.tables import Settings
 
 _TERMS = 15  # comparisons in one $filter: ASP.NET stops at 100 nodes
 
 
 class ODataSource(CursorSource):
-    def __init__(self, name: str, settings: Settings, service: OData) -> None:
+    def __init__(self, name: str, settings: PollSettings, service: OData) -> None:
         super().__init__(name, settings)
         self._client, self._size = Client(service), service.page_size
         self._entity = settings.entity or name

@@ -10,59 +10,60 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tieout.apply import replaced
 from tieout.capture import load
-from tieout.config import Config
-from tieout.guards import hazards, identity, requirements
+from tieout.capture.trigger import audit
+from tieout.guards import hazards, identity
 from tieout.handlers import handled
+from tieout.handlers.loading import load_app
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ConfigError, Halt, counted, nearest
 from tieout.model.messages import aggregate_stream, table_stream
+from tieout.model.problems import Problem, refuse
 from tieout.model.retry import is_outage, wait_until, waiting_out_outages
-from tieout.model.tables import duration
+from tieout.model.times import duration
 from tieout.ops.recovery import reconciliation
 from tieout.ops.setup import replicas
 from tieout.ops.status import inspector, notify
-from tieout.ops.status.report import Problem
 from tieout.pg import dumps
 from tieout.pg.db import Database, target_of
 from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
+from tieout.pipeline.direction import Direction
 from tieout.runtime import server
 from tieout.runtime.consumer import Consumer
-from tieout.runtime.handlers import load_app
-from tieout.runtime.jobs import Jobs
+from tieout.runtime.jobs import AUDIT_LOCK, LOAD_LOCK, Jobs
+from tieout.runtime.supervisor import Supervisor
 from tieout.store import beats, queue, registry, state
 from tieout.telemetry import metrics, traces
 from tieout.telemetry.traces import Tracer
-from tieout.twoway import pair
 
 log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, config: Config, stop: threading.Event, tracer: Tracer | None = None) -> None:
-        self.config = config
+    def __init__(self, direction: Direction, stop: threading.Event, tracer: Tracer | None = None) -> None:
+        self.direction = direction
+        self.config = config = direction.config
         self.stop = stop
         self.app = load_app(config)
         self.tracer = tracer or traces.tracer(config.name)
-        self.jobs = Jobs(config, self.app, self.tracer, stop)
-        self.consumer = Consumer(config, self.app, self.tracer, stop) if config.kafka and config.target else None
-        self.back = Pipeline(back, stop, self.tracer) if (back := pair.back(config)) else None
+        self.jobs = Jobs(direction, self.app, self.tracer, stop)
+        self.consumer = Consumer(direction, self.app, self.tracer, stop) if config.kafka and config.target else None
+        self.back = Pipeline(direction.back, stop, self.tracer) if direction.back else None
         self._both = [self, self.back] if self.back else [self]
         if config.notify:
             notify.channels(config)
 
     def run(self, listen: tuple[str, int] | None = None) -> None:
         """Until stopped. A halt does not end it, so that an orchestrator does not restart it over and over."""
-        with self._running(listen), contextlib.ExitStack() as stack:
-            self.jobs.start(observed=listen is not None)
+        with self._running(listen), Supervisor(self.stop) as supervisor, contextlib.ExitStack() as stack:
+            supervisor.start(self.direction, self.jobs.all(observed=listen is not None))
             if self.back:
-                self.back.jobs.start(observed=False)
+                supervisor.start(self.back.direction, self.back.jobs.all())
                 stack.enter_context(self.back._consuming(exit_on_halt=False))
             if self.consumer:
                 self.consumer.run(exit_on_halt=False)
             else:
                 self.stop.wait()
-            self.jobs.join(5)
 
     def run_until_idle(self, listen: tuple[str, int] | None = None) -> list[Problem]:
         """Until all that the source had at the start is loaded and applied. Returns what is wrong then."""
@@ -73,21 +74,21 @@ class Pipeline:
                 for pipeline in (*self._both, *self._both)[: 3 if self.back else 1]:  # a write may cause one back
                     pipeline._catch_up_patiently()
                 self._await_sinks()
-            self.jobs.join(5)
-            now = inspector.gather(self.config)
+            now = inspector.gather(self.direction)
             if self.config.notify:
                 with target_of(self.config) as target:
                     notify.tell_once(self.config, target, now)
             for sink in now.activity.sinks:
                 now.add(
-                    "sink", f"The sink {sink.sink} has {counted(sink.calls, 'call')} left. {sink.error or ''}".strip()
+                    "sink",
+                    sink.sink,
+                    f"The sink {sink.sink} has {counted(sink.calls, 'call')} left. {sink.error or ''}",
                 )
-            return [problem for problem in now.problems if problem.key.split()[0] not in ("connect", "connector")]
+            return [problem for problem in now.problems if problem.code != "connect"]  # all that was sent has arrived
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
         """Run a consumer for the block, unless another process does."""
-        _, target = self.jobs.databases()
-        with target:
+        with self.direction.connected() as (_, target):
             if self.consumer is None or fence.consumers(target):
                 return contextlib.nullcontext()
             handled.require(self.config, self.app, target)
@@ -95,10 +96,10 @@ class Pipeline:
 
     @contextlib.contextmanager
     def _all_consuming(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        with Supervisor(self.stop) as supervisor, contextlib.ExitStack() as stack:
             for pipeline in self._both:
                 stack.enter_context(pipeline._consuming(exit_on_halt=True))
-                pipeline.jobs.start_feeding()
+                supervisor.start(pipeline.direction, [job for job in pipeline.jobs.all() if job.feeds])
             yield
 
     @contextlib.contextmanager
@@ -118,8 +119,7 @@ class Pipeline:
                 consuming.result()
 
     def _catch_up_patiently(self) -> None:
-        source, target = self.jobs.databases()
-        with source, target:
+        with self.direction.connected() as (source, target):
             try:
                 self._patiently(lambda: self._catch_up(source, target), source, target)
             except Halt as halt:
@@ -140,7 +140,7 @@ class Pipeline:
             if listen:
                 stack.enter_context(server.serving(listen, self.config, self.consumer, self.jobs))
             for pipeline in self._both:
-                with pair.from_behind(pipeline.config):
+                with pipeline.direction.naming_errors():
                     pipeline._begin(needs_source=needs_source)
             # Batches are many small objects without cycles, which the collector would walk again and again. And a
             # writer that wakes from the database must not wait the default 5 ms for the decoder to yield.
@@ -150,8 +150,7 @@ class Pipeline:
             yield
 
     def _begin(self, *, needs_source: bool) -> None:
-        source, target = self.jobs.databases()
-        with source, target:
+        with self.direction.connected() as (source, target):
             # A wrong address is reported at once. Once we have been through, an outage is waited out.
             for db in (source, target) if needs_source or not self.config.kafka else (target,):
                 db.run("select")
@@ -171,13 +170,13 @@ class Pipeline:
     def _prepare(self, source: Database, target: Database) -> None:
         config = self.config
         if config.kafka is None:
-            reconciliation.register(config, source, target)
+            reconciliation.register(self.direction, source, target)
             return
         if not target.exists():
             identity.require(config, source, target)
         if not (config.installs or config.tables):  # a subscriber has nothing else to set up
             inputs.require_topics(config, Cluster(config), [*config.subscribed_topics, *config.foreign_topics])
-            requirements.refuse(() if target.exists() else hazards.of_target(config, target))
+            refuse(() if target.exists() else hazards.of_target(config, target))
             with target.transaction(), dumps.kept_working(target):
                 state.migrate(target)
         state.read(target)
@@ -188,7 +187,7 @@ class Pipeline:
             )
         replicas.adopt_declarations(config, target)
         replaced.begin_late(target)
-        inputs.follow_new(config, Cluster(config), target)
+        inputs.follow_new(self.direction, Cluster(config), target)
         tables = registry.read(target)
         for name in self.app.change_handlers.keys() - tables.keys():
             raise ConfigError(f"A handler is for changes to {name!r}, which is not set up.{nearest(name, tables)}")
@@ -206,29 +205,28 @@ class Pipeline:
                 raise
 
     def _catch_up(self, source: Database, target: Database) -> None:
-        config = self.config
+        config, direction = self.config, self.direction
         if self.consumer is None:
-            self.jobs.reconcile_all()
+            self.jobs.reconcile_tables([])
             return
         state.require_running(target)
         seen = number = None
+        while load.pending(direction, target) and not self.stop.is_set():
+            with target.locked(LOAD_LOCK):
+                self.jobs.load(source, target)
         if config.installs:
-            while load.pending(target) and not self.stop.is_set():
-                with target.locked("load"):
-                    self.jobs.load(source, target)
             seen, number = take_snapshot(source), beats.fence(source)
         if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
             self.stop.wait(duration(config.reconcile.settle).total_seconds())
         for replica in registry.read(target).values():
-            if replica.spec.settings.kind == "poll" and not replica.cut_at:
-                with contextlib.suppress(fence.NotPassed):  # status says why
-                    fence.await_polls(target, [replica], self.stop)
-        ends = fence.foreign_ends(config, config.unmarked_topics)
-        fence.wait(config, target, number, self.stop, subscriptions=True, ends=ends, expect_consumer=True)
+            with contextlib.suppress(fence.NotPassed):  # status says why
+                direction.capture_of(replica.spec.settings).flush(target, [replica] * replica.is_applied, self.stop)
+        ends = fence.ends_of(config, direction.unmarked_topics)
+        fence.wait(direction, target, number, self.stop, subscriptions=True, ends=ends, expect_consumer=True)
         self.consumer.release_all()
         if seen:
-            with target.locked("account"):
-                self.jobs.audit(source, target, seen)
+            with target.locked(AUDIT_LOCK):
+                audit.audit(direction, source, target, seen)
         if config.can_reconcile:
             self.jobs.watch(source, target)
             self.jobs.reconcile_due_tables(target, 0)

@@ -1,6 +1,5 @@
-"""Commands for tables that both sides write, and for moving a table's master."""
+"""Commands for tables that both sides write."""
 
-import contextlib
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,21 +9,18 @@ from tieout.cli.common import (
     ConfigFile,
     Json,
     Limit,
-    Yes,
-    confirm,
-    did,
     finish,
     load,
+    perform,
     print_json,
     print_table,
     say,
 )
-from tieout.model.ages import ago
-from tieout.model.errors import ConfigError, counted
+from tieout.model.errors import ConfigError
+from tieout.model.times import ago
 
 if TYPE_CHECKING:
     from tieout.store.conflicts import Conflict
-    from tieout.twoway.resolution import Resolution
 
 commands = typer.Typer()
 conflicts = typer.Typer(help="See and resolve writes by a side that does not own the field.", no_args_is_help=True)
@@ -116,53 +112,13 @@ def resolve(
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Restore the owner's value, or accept the other."""
-    from tieout.ops.dlq import replays
+    from tieout.ops.conflicts import Resolve
     from tieout.twoway import resolution
 
-    loaded = load(config)
+    direction = load(config)
     if restore + accept + dismiss != 1:
         raise ConfigError("Which value should stand? Give one of --restore, --accept and --dismiss.")
     if bool(ids) == bool(table or everything):
         raise ConfigError("Which conflicts? Give ids, or else --table or --all.")
-    ids = ids or [one.id for one in resolution.lines(loaded, table, limit=10**6)]
-    how: Resolution = "restore" if restore else "accept" if accept else "dismiss"
-    say(f"Resolved {counted(resolution.resolve(loaded, ids, how, replays.actor()), 'conflict')}.")
-
-
-@commands.command()
-def cutover(
-    tables: Annotated[list[str], typer.Argument(metavar="TABLE", help="Names, or patterns such as 'sales_*'.")],
-    check: Annotated[
-        bool, typer.Option("--check", help="Only compare, while writes go on. It shortens the pause.")
-    ] = False,
-    quiet_for: Annotated[str, typer.Option(metavar="DURATION", help="How long there must be no write.")] = "500ms",
-    trust: Annotated[str, typer.Option(metavar="DURATION", help="How old a verdict may be.")] = "15m",
-    undo: Annotated[bool, typer.Option("--undo", help="Apply the source's changes again.")] = False,
-    yes: Yes = False,
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
-    """Make the target the master of a group of tables."""
-    from tieout.model.tables import duration
-    from tieout.ops.migration import cutover
-
-    loaded = load(config)
-    if undo:
-        if check:
-            raise ConfigError("--check compares before a cutover, and --undo reverses one. Give only one of them.")
-        confirm("Make the source the master again, losing whatever only the target has?", yes)
-        undone = cutover.undo(loaded, tables)
-        say(f"Applying {counted(len(undone), 'table')} again." if undone else "That is not cut over. Nothing changed.")
-        return
-    try:
-        spans = {"quiet": duration(quiet_for), "trust": duration(trust)}
-    except ValueError as error:
-        raise ConfigError(f"{error}.") from None
-    with contextlib.closing(cutover.Cutover(loaded, tables, did)) as group:
-        if not group.names:
-            say("That is cut over already.")
-        elif check:
-            group.check()
-            say(f"Ready. Stop the writers, and within {trust} run this again without --check.")
-        else:
-            group.run(**spans)
-            say("The target is the master now. Point the writers at it.")
+    ids = ids or [one.id for one in resolution.lines(direction, table, limit=10**6)]
+    perform(direction, Resolve(tuple(ids), "restore" if restore else "accept" if accept else "dismiss"))
