@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import os
 import tempfile
@@ -19,9 +20,9 @@ from tieout.stack.local import Stack  # noqa: E402
 
 # Capture, set-up and the main job, which `make test-pg18` runs for a second time.
 ON_EVERY_POSTGRES = (
-    "tests/sources/test_capture.py",
-    "tests/decode/test_postgres.py",
-    "tests/admin/test_setup.py",
+    "tests/capture/test_triggers.py",
+    "tests/capture/debezium/test_postgres.py",
+    "tests/operations/test_setup.py",
     "tests/test_main_job.py",
     "tests/harm/test_dumps.py",
 )
@@ -49,6 +50,8 @@ def is_fast(item):
 
 def pytest_configure(config):
     """Tests mostly wait, so several run at once. Their processes share one stack, which this one removes."""
+    if not hasattr(config, "workerinput"):  # with PYTHONDONTWRITEBYTECODE, each command would compile it all again
+        compileall.compile_dir(config.rootpath / "consumers", quiet=1)
     if not os.environ.get("TIEOUT_TEST_STACK"):
         parent = tempfile.TemporaryDirectory(prefix="tieout-test-")
         Path(parent.name).chmod(0o755)
@@ -63,6 +66,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # One that stops a service waits until all others have ended, so those tests go together, at the end.
+    items.sort(key=lambda item: item.get_closest_marker("disruptive") is not None)
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=[item for item in items if not is_fast(item)])
         items[:] = filter(is_fast, items)

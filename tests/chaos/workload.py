@@ -58,10 +58,10 @@ alter table items enable always trigger remember;
 HANDLERS = """
 import os
 
-from tieout.jobs import consume
+from tieout.runtime import consumer
 
 # A large batch keeps only each key's last change, which would hide an old one that got through.
-consume._BATCH_RECORDS = int(os.environ.get("BATCH", consume._BATCH_RECORDS))
+consumer._BATCH_RECORDS = int(os.environ.get("BATCH", consumer._BATCH_RECORDS))
 if os.environ.get("WITHOUT") == "the inbox":
     from tieout.store import inbox
     claim = inbox.claim

@@ -52,5 +52,5 @@ def test_a_stuck_process_is_retried_and_then_given_up(p):
         eventually(lambda: "A-1 stuck" in served.read(f"/processes/{process}"))
         assert "given up" in words(served.post("/processes/cancel", id=process))
         command = field(served.get("/processes"), "id")
-        assert "Stopped waiting for 1 command." in words(served.post("/processes/dismiss", id=command))
+        assert "Dismissed 1 command." in words(served.post("/processes/dismiss", id=command))
         assert "No process is under way" in served.read("/processes")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.decode import built
+from tests.capture.debezium import built
 from tests.support.registry import as_avro
 from tests.support.topics import Topic
 from tieout.cli.dlq import dlq

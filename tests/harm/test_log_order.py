@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.decode import built
+from tests.capture.debezium import built
 from tests.support import debezium
 from tests.support.pipeline import KAFKA, eventually
 from tests.support.topics import Topic

@@ -3,7 +3,7 @@
 import hashlib
 
 import tieout
-from tests.decode import built
+from tests.capture.debezium import built
 from tests.support.pipeline import KAFKA
 from tieout.apply.batch import Batch
 from tieout.apply.release import Releaser

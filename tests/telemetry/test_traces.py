@@ -62,7 +62,7 @@ def test_a_setting_that_cannot_work_is_refused(deaf, env):
 
 def test_the_collectors_credentials_are_masked(deaf):
     code = """
-from tieout import errors
+from tieout.model import errors
 from tieout.telemetry import traces
 traces.tracer("a")
 print(errors.redact("pass-word, Bearer to-ken, me"))

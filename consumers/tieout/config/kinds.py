@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from tieout.model.errors import ConfigError
 from tieout.model.settings import Settings
+from tieout.model.tables import Table
 from tieout.model.times import duration
 
 
@@ -117,3 +119,9 @@ def settings_type(section: Mapping[str, object], place: str) -> type[Settings]:
             f"In {place}: {name!r} is no kind of `capture`. Choose from {', '.join(map(repr, SETTINGS))}."
         )
     return SETTINGS[name]
+
+
+def stored_table(spec: dict[str, Any]) -> Table:
+    """From its JSON in the target. msgspec alone would give the base class of its settings."""
+    settings = msgspec.convert(spec["settings"], settings_type(spec["settings"], f"[tables.{spec['name']}]"))
+    return msgspec.structs.replace(msgspec.convert(spec | {"settings": {}}, Table), settings=settings)

@@ -14,8 +14,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-import httpx
-
 from tieout.apply.failures import dead_letter
 from tieout.config import Config
 from tieout.handlers.app import App, Sink
@@ -34,14 +32,6 @@ from tieout.telemetry.traces import Tracer
 log = logging.getLogger(__name__)
 
 _AWAY = (408, 425, 429, 502, 503, 504)
-_UNREACHED = (
-    ConnectionError,
-    TimeoutError,
-    socket.gaierror,
-    httpx.NetworkError,
-    httpx.TimeoutException,
-    httpx.RemoteProtocolError,
-)
 _FIRST_REST, _LONGEST_REST = 0.2, 60
 _IDLE = 0.05
 _MOST_HUNG = 100  # threads that never came back
@@ -67,11 +57,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def is_away(error: BaseException) -> bool:
     """Whether the other side is to blame and not the call: it cannot be reached, or says that it is busy."""
+    import httpx  # it is slow to load
+
+    unreached = (ConnectionError, TimeoutError, socket.gaierror)
+    by_httpx = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
     for cause in _causes(error):
         status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
         if isinstance(status, int):
             return status in _AWAY
-        if isinstance(cause, _UNREACHED) or is_outage(cause):
+        if isinstance(cause, (*unreached, *by_httpx)) or is_outage(cause):
             return True
     return False
 

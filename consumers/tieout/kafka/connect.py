@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-import httpx
 import msgspec
 import tenacity
 
+from tieout.config import without_login
 from tieout.model.errors import ConfigError, Outage, TieoutError, redact
 from tieout.model.retry import wait_until
 
@@ -31,7 +31,7 @@ class Connect:
         self._path = f"/connectors/{name}"
         self._patience = _BUSY_SECONDS if patient else 0
         self._url = url
-        self._shown = httpx.URL(url).copy_with(username=None, password=None)
+        self._shown = without_login(url)
 
     def _call(self, method: str, path: str, body: object = None) -> Any:
         """The answer's JSON, or None if there is no such thing."""
@@ -44,11 +44,17 @@ class Connect:
         return retrying(self._send, method, path, body)
 
     def _send(self, method: str, path: str, body: object) -> Any:
+        import httpx  # it is slow to load, and many commands never get here
+
         timeout = httpx.Timeout(self._patience + 10 if self._patience else 3, connect=5)
         try:
             # Loading the trusted certificates takes longer than the call, and plain HTTP has no use for them.
             answer = httpx.request(
-                method, self._url.rstrip("/") + path, json=body, timeout=timeout, verify=self._shown.scheme == "https"
+                method,
+                self._url.rstrip("/") + path,
+                json=body,
+                timeout=timeout,
+                verify=self._url.lower().startswith("https"),
             )
         except httpx.TransportError as error:
             raise Outage(

@@ -1,124 +1,105 @@
-"""A client for a schema registry with Confluent's interface."""
+"""Confluent's client for a schema registry, with its failures sorted into outages and bad messages."""
 
+import contextlib
+import functools
 import json
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 from uuid import UUID
 
-import msgspec
+from tieout.config import without_login
+from tieout.config.rules import check_url
+from tieout.model.errors import BadMessage, ConfigError, Outage, TieoutError
+from tieout.model.retry import summary
 
-from tieout.model.errors import BadMessage, ConfigError, Outage, hide
+if TYPE_CHECKING:
+    from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 _KEPT = 1024
 _MOST_REFERENCES = 100
+
+
 _UNKNOWN = (40401, 40402, 40403)  # subject, version, schema; a bare 404 may be a proxy's, and proves nothing
 _REFUSED = (409, 422)  # an incompatible or invalid schema
-
-
-class _Reference(msgspec.Struct):
-    name: str
-    subject: str
-    version: int
-
-
-class _Answer(msgspec.Struct):
-    id: int | None = None
-    schema: str | None = None
-    schemaType: str = "AVRO"
-    references: list[_Reference] | None = None
-    error_code: int = 0
-    message: str = ""
 
 
 class Registry:
     """Credentials go in the URL, as user:password@. Answers are cached, and failures are not."""
 
     def __init__(self, url: str) -> None:
-        import httpx  # most commands never need it, and it is slow to load
-
-        try:
-            parts = httpx.URL(url)
-        except httpx.InvalidURL:
-            parts = httpx.URL()
-        if parts.scheme not in ("http", "https") or not parts.host:
-            raise ConfigError("registry.url must look like http://host:8081.")
-        hide(parts.password)
-        hide(parts.userinfo.decode().partition(":")[2])
-        self._shown = parts.copy_with(username=None, password=None)
-        self._auth = (parts.username, parts.password) if parts.userinfo else None
-        self._schema = lru_cache(_KEPT)(self._fetch)
+        check_url("registry.url", url, 8081)
+        parts, self._shown = urlsplit(url), without_login(url)
+        self._login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        self.schema = lru_cache(_KEPT)(self._fetch)
         self._register = lru_cache(_KEPT)(self._post)
 
-    def schema(self, schema_id: int) -> str:
-        """The schema's text, with the schemas that it refers to written into it."""
-        return self._schema(schema_id)
+    @functools.cached_property
+    def _client(self) -> "SchemaRegistryClient":
+        from confluent_kafka.schema_registry import SchemaRegistryClient  # it is slow to load
+
+        # Whoever called us waits out an outage, and keeps its place in the consumer group meanwhile.
+        settings = {"url": self._shown, "max.retries": 0, "timeout": 10}
+        return SchemaRegistryClient(settings | ({"basic.auth.user.info": self._login} if self._login else {}))
 
     def register(self, subject: str, schema: Any) -> int:
         """`schema` is its text, or its JSON as Python values. Registering it again gives the same id."""
         return self._register(subject, schema if isinstance(schema, str) else json.dumps(schema))
 
     def _post(self, subject: str, schema: str) -> int:
-        answer = self._call(f"/subjects/{quote(subject, safe='')}/versions", {"schema": schema})
-        if answer.id is None:
-            raise ConfigError(
-                f"The registry refuses the schema for {subject}: {answer.message[:300]}. Mend the schema."
-            )
-        return answer.id
+        from confluent_kafka.schema_registry import Schema
+
+        with self._asking(subject, registering=True):
+            return int(self._client.register_schema(subject, Schema(schema, "AVRO")))
 
     def _fetch(self, schema_id: int) -> str:
-        guid = UUID(int=schema_id - (1 << 128)) if schema_id >> 128 else None
-        text, references = self._get(f"/schemas/guids/{guid}" if guid else f"/schemas/ids/{schema_id}")
-        if not references:
-            return text
-        texts: dict[str, str] = {}
+        """The schema's text, with the schemas that it refers to written into it."""
+        guid = str(UUID(int=schema_id - (1 << 128))) if schema_id >> 128 else None
+        with self._asking(f"schema {guid or schema_id}"):
+            schema = self._client.get_schema_by_guid(guid) if guid else self._client.get_schema(schema_id)
+            text, references, texts = _avro_text(schema), list(schema.references or ()), dict[str, str]()
         while references:
-            reference = references.pop()
-            if reference.name not in texts:
+            if (name := (reference := references.pop()).name or "") not in texts:
                 if len(texts) == _MOST_REFERENCES:
                     raise BadMessage(f"The record's schema refers to more than {_MOST_REFERENCES} others. Simplify it.")
-                path = f"/subjects/{quote(reference.subject, safe='')}/versions/{reference.version}"
-                texts[reference.name], more = self._get(path)
-                references += more
+                with self._asking(f"version {reference.version} of {reference.subject}"):
+                    schema = self._client.get_version(reference.subject or "", reference.version or 0).schema
+                    texts[name] = _avro_text(schema)
+                references += schema.references or ()
         try:
-            return json.dumps(_inline(json.loads(text), "", texts))
+            return json.dumps(_inline(json.loads(text), "", texts)) if texts else text
         except (ValueError, TypeError, AttributeError, RecursionError):
             raise BadMessage("The record's schema, or one that it refers to, is not Avro. Discard it.") from None
 
-    def _get(self, path: str) -> tuple[str, list[_Reference]]:
-        answer = self._call(path)
-        if answer.schema is None:
-            raise BadMessage(f"{self._shown} has no {path}. Check that the producer uses this registry.")
-        if answer.schemaType != "AVRO":
-            raise BadMessage(f"The record's schema is {answer.schemaType[:20]}. Have the producer write Avro or JSON.")
-        return answer.schema, answer.references or []
-
-    def _call(self, path: str, body: object = None) -> _Answer:
-        import httpx
-
+    @contextlib.contextmanager
+    def _asking(self, what: str, *, registering: bool = False) -> Iterator[None]:
+        """Only a registry's own clear answer can blame a message. Anything else is an outage."""
         try:
-            response = httpx.request(
-                "POST" if body else "GET",
-                str(self._shown).rstrip("/") + path,
-                json=body,
-                auth=self._auth,
-                headers={"Content-Type": "application/vnd.schemaregistry.v1+json"},
-                timeout=10,
-                verify=self._shown.scheme == "https",  # loading certificates is slow, and plain HTTP needs none
-            )
-        except httpx.HTTPError as error:
-            raise Outage(f"The registry does not answer at {self._shown}: {error}. Check registry.url.") from None
-        status = response.status_code
-        if status in (401, 403):
-            raise Outage(f"The registry at {self._shown} refuses us. Put user:password@ in registry.url.")
-        try:
-            answer = msgspec.json.decode(response.content, type=_Answer)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            answer = _Answer()
-        found = response.is_success and (answer.id if body else answer.schema) is not None
-        if found or (status in _REFUSED if body else status == 404 and answer.error_code in _UNKNOWN):
-            return answer
-        raise Outage(f"{self._shown} does not answer as a registry does (HTTP {status}). Check it, and registry.url.")
+            yield
+        except TieoutError:
+            raise
+        except Exception as error:  # the client lets through whatever its transport or an odd answer raises
+            status, shown = getattr(error, "http_status_code", None), self._shown
+            if registering and status in _REFUSED:
+                said = str(getattr(error, "error_message", ""))[:300]
+                raise ConfigError(f"The registry refuses the schema for {what}: {said}. Mend the schema.") from None
+            if not registering and status == 404 and getattr(error, "error_code", None) in _UNKNOWN:
+                raise BadMessage(f"{shown} has no {what}. Check that the producer uses this registry.") from None
+            if status in (401, 403):
+                raise Outage(f"The registry at {shown} refuses us. Put user:password@ in registry.url.") from None
+            why = f"HTTP {status}" if status else summary(error)
+            raise Outage(f"The registry does not answer at {shown} as it should: {why}. Check registry.url.") from None
+
+
+def _avro_text(schema: "Schema") -> str:
+    if not isinstance(schema.schema_str, str):
+        raise ValueError("its answer has no schema")
+    if (schema.schema_type or "AVRO") != "AVRO":
+        raise BadMessage(
+            f"The record's schema is {str(schema.schema_type)[:20]}. Have the producer write Avro or JSON."
+        )
+    return schema.schema_str
 
 
 @lru_cache(16)

@@ -7,6 +7,7 @@ from typing import cast
 import msgspec
 import psycopg
 
+from tieout.config.kinds import stored_table
 from tieout.model.tables import Table
 from tieout.pg.db import Database
 
@@ -48,7 +49,8 @@ def claims_in(target: Database) -> list[Claim]:
     for schema, trusted in target.rows(_LISTS):
         listed = _STREAMED if schema.startswith("tieout_state_") else "cut_at from @.tables"
         found = target.beside(schema).column(_CLAIMS.format(listed), schema, trusted)
-        claims += [claim for claim in msgspec.convert(found, list[Claim]) if claim.cut_at or schema != target.schema]
+        others = [row for row in found if row["cut_at"] or schema != target.schema]
+        claims += [msgspec.convert(row | {"table": stored_table(row["table"])}, Claim) for row in others]
     return claims
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import msgspec
 
-from tieout.config.kinds import settings_type
+from tieout.config.kinds import stored_table
 from tieout.model.errors import ConfigError, nearest
 from tieout.model.lifecycle import TableState, Transition
 from tieout.model.tables import INTEGERS, Column, Table
@@ -74,12 +74,9 @@ class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
 
 def _select(db: Database, condition: str, *parameters: object) -> list[Replica]:
     select = f"select to_json(t) from (select *, {_STATE} as state from @.tables where {condition}) t order by name"
-    rows = db.column(select, *parameters)
-    replicas = msgspec.convert(rows, list[Replica])
-    for replica, section in zip(replicas, (row["spec"]["settings"] for row in rows), strict=True):
-        settings = msgspec.convert(section, settings_type(section, f"[tables.{replica.name}]"))
-        replica.spec = msgspec.structs.replace(replica.spec, settings=settings)
-    return replicas
+    return [
+        msgspec.convert(row | {"spec": stored_table(row["spec"])}, Replica) for row in db.column(select, *parameters)
+    ]
 
 
 def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:

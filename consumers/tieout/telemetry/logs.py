@@ -46,6 +46,6 @@ def configure(*, service: bool) -> None:
     handler.setFormatter(_Json() if service and not sys.stderr.isatty() else _Readable())
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for name in ("httpx", "apprise"):  # both log addresses, which may hold credentials
+    for name in ("httpx", "httpx2", "apprise"):  # they log addresses, which may hold credentials
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each rollback on a lost connection

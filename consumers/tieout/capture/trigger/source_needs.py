@@ -57,9 +57,7 @@ def for_installing(source: Database, config: Config, shapes: list[Shape]) -> Ite
                 "or remove it there."
             )
     for shape in shapes:
-        owner = (
-            "select pg_has_role(relowner, 'usage'), relowner::regrole::text from pg_class where oid = $1::regclass"
-        )
+        owner = "select pg_has_role(relowner, 'usage'), relowner::regrole::text from pg_class where oid = $1::regclass"
         if catalog.may(source, shape, "select") and not (found := source.rows(owner, catalog.qualified(shape))[0])[0]:
             yield (
                 f"Only the owner of {shape} can enable triggers on it. Run GRANT {found[1]} TO {role_of(source)}, {dba}"

@@ -106,8 +106,8 @@ def as_installed(direction: Direction) -> Direction:
     """With the way back that set-up has made, even if tieout.toml has since lost its last two-way table."""
     if direction.config.target is None or direction.back:
         return direction
-    with target_of(direction.config) as target:
-        tables = {name: r.spec.settings for name, r in registry.read(target).items()} if target.exists() else {}
+    with losses.state_of(direction.config) as target:
+        tables = {name: r.spec.settings for name, r in registry.read(target).items()} if target else {}
     whole = copy.copy(direction)
     whole.back = plan.decide(msgspec.structs.replace(direction.config, tables=tables)).back
     return whole

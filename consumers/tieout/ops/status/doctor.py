@@ -18,7 +18,7 @@ from tieout.ops.status import inspector, notify
 from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
 from tieout.pipeline.direction import Direction
-from tieout.store import registry
+from tieout.store import registry, state
 
 _SKEW_SECONDS = 2
 _SHORT_RETENTION_MS = 3 * 86400 * 1000
@@ -85,7 +85,7 @@ def _target(direction: Direction) -> Findings:
         yield from as_problems(requirements.target_itself(target))
         if target.value("show fsync") == "off":
             yield "warning", f"The {target.side} has fsync off, so a crash can corrupt it. Turn it on."
-        if target.exists():
+        if target.exists() and state.read(target):
             known = registry.read(target)
             for name, settings in patterns.expand(config, known).items():
                 if name not in known or known[name].spec.settings != settings:

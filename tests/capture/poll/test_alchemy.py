@@ -15,7 +15,7 @@ from tests.support.pipeline import eventually
 from tieout.capture.sql import alchemy
 from tieout.capture.sql.alchemy import SqlSource, table_names
 from tieout.capture.sql.dialect import past
-from tieout.config.kinds import PollSettings
+from tieout.config.kinds import settings_type
 from tieout.model.errors import ConfigError, Outage, TieoutError
 from tieout.pg.db import Database
 
@@ -27,7 +27,11 @@ def opened():
 
         def open(name, url, wanted=None, **settings):
             capture = "trigger" if "topic" in settings else "poll"
-            source = stack.enter_context(contextlib.closing(SqlSource(name, PollSettings(capture, **settings), url)))
+            source = stack.enter_context(
+                contextlib.closing(
+                    SqlSource(name, settings_type(settings | {"capture": capture}, "")(capture, **settings), url)
+                )
+            )
             columns, source.key = source.describe()
             source.types = {name: type.partition("(")[0] for name, type in columns.items()} | (wanted or {})
             return source

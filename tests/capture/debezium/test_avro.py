@@ -11,7 +11,7 @@ from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import SerializationContext
 
-from tests.decode.built import decode, decoder, envelope
+from tests.capture.debezium.built import decode, decoder, envelope
 from tests.support.registry import as_avro
 from tieout.handlers.avro_payloads import AvroPayloads
 from tieout.kafka import avro
@@ -163,7 +163,7 @@ def test_the_client_asks_once_and_tells_bad_data_from_bad_credentials(registry):
     for _ in range(2):
         assert json.loads(client.schema(client.register("paid", PAID))) == PAID
     assert len(registry.requests) == 2
-    with pytest.raises(BadMessage, match="has no /schemas/ids/99"):
+    with pytest.raises(BadMessage, match="has no schema 99"):
         client.schema(99)
     with pytest.raises(BadMessage, match="PROTOBUF"):
         client.schema(registry.client().register_schema("other", Schema('syntax = "proto3";', "PROTOBUF")))

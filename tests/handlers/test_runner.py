@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import pydantic
 import pytest
 
 import tieout
+from tieout.apply.batch import Batch
 from tieout.model.errors import Halt
-from tieout.model.messages import StoredRecord
+from tieout.model.messages import Change, RawEvent, StoredRecord
 from tieout.store import dead_letters, state
 
 pytestmark = pytest.mark.postgres
@@ -294,3 +296,27 @@ def test_deferred_statements_keep_their_order_and_a_failing_one_parks_only_its_o
     direct.apply()
     assert p.held() == [("dead", "13"), ("dead", "20")]
     assert done(p) == [n for n in range(120) if n not in (13, 20)]
+
+
+def test_no_failure_keeps_its_batch_in_memory_until_the_collector_runs(p, direct):
+    p.source("create table t (id int primary key, n int)")
+    p.target("create table t (id int primary key, n int check (n > 0))")
+    direct.setup("[tables.t]")
+
+    @direct.app.on("a")
+    def fail(event, tx):
+        try:
+            tx.execute("select 1 / %s", [event.payload])
+        except psycopg.Error as error:
+            raise ValueError("It cannot be done") from error
+
+    gc.collect()
+    gc.disable()
+    try:
+        p.source("insert into t select g, g % 7 from generate_series(1, 20) g")
+        numbered(p, range(5))
+        direct.apply([*direct.take(), StoredRecord(direct.config.changes_topic, None, b"not json")])
+        assert direct.replay().still_held == 4
+        assert [one for one in gc.get_objects() if isinstance(one, Batch | Change | RawEvent)] == []
+    finally:
+        gc.enable()

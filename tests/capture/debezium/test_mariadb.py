@@ -2,7 +2,7 @@
 
 import httpx
 
-from tests.decode.built import decoder
+from tests.capture.debezium.built import decoder
 from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.pipeline import KAFKA, eventually

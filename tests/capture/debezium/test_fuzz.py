@@ -8,7 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.decode.built import CONNECT, DATA, TIME, VARIABLE, decoder, dumps, envelope, typed, unscaled, without_schemas
+from tests.capture.debezium.built import (
+    CONNECT,
+    DATA,
+    TIME,
+    VARIABLE,
+    decoder,
+    dumps,
+    envelope,
+    typed,
+    unscaled,
+    without_schemas,
+)
 from tests.support.registry import as_avro, running
 from tieout.capture.debezium import temporal
 from tieout.capture.debezium.encodings import WORDS

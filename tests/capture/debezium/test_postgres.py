@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.decode.built import decoder
+from tests.capture.debezium.built import decoder
 from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.registry import as_avro

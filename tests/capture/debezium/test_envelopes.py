@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.decode.built import (
+from tests.capture.debezium.built import (
     CONNECT,
     DATA,
     POSTGRES,

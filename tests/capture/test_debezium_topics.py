@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import Producer
 
 import tieout
-from tests.decode import built
+from tests.capture.debezium import built
 from tests.support import debezium
 from tests.support import debezium_types as every
 from tests.support.pipeline import STREAM, eventually
