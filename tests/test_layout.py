@@ -9,7 +9,9 @@ import pytest
 import tieout
 
 ROOT = Path(tieout.__file__).parent
-OUR_TABLES = re.compile(r"(?<![\w\[])@\.\w|\b(from|into|update|join) tieout\.|ledger\.name\b")
+OUR_TABLES = re.compile(
+    r"(?<![\w\[])@\.\w|\b(from|into|update|join) tieout\.(outbox|binary_|events|pipelines|versions)|ledger\.name\b"
+)
 KINDS = re.compile(
     r"\b(Log|Topic|Poll)(Settings|Capture)\b|\bTriggerCapture\b|isinstance\([^)]*Settings\)|\.has_wal\b"
     r"|settings\.(capture|topic|cursor)\b|capture\W* (=|==|<>|!=|in) \(?'\w+'"

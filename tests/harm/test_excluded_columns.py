@@ -7,7 +7,6 @@ import pytest
 from tests.capture.debezium import built
 from tests.support.registry import as_avro
 from tests.support.topics import Topic
-from tieout.cli.dlq import dlq
 from tieout.model.errors import Halt
 from tieout.model.messages import StoredRecord
 from tieout.ops.dlq import edits
@@ -60,7 +59,7 @@ def test_no_dead_letter_trail_archive_or_log_has_it_and_replay_still_works(p, to
 
     db = topic.applier.db
     with db.transaction():
-        dlq.discard_in(db, dead_letters.Selection(key=""), "us", "They cannot be read")
+        dead_letters.discard(db, dead_letters.selected(db, dead_letters.Selection(key="")), "us", "They cannot be read")
     p.target(f"alter table docs drop constraint short; update {p.state}.held set state = 'waiting'")
     topic.release()
     assert (topic.rows(), p.held()) == ([("a", "fine"), ("b", "much too long")], [])

@@ -89,4 +89,6 @@ def test_it_stays_dead_also_where_its_record_has_lost_excluded_columns(p):
     p.configure(table, top='owner = "us"', handlers='app.on_change("t")(lambda change, tx: 1 // 0)').setup().drain()
     p.source("insert into t values (1, 'x')")
     assert "1 dead letter" in p.drain(status=1)
-    assert replay(p, tieout.App()) == 1
+    assert "1 failed or must still wait" in p.configure(table, top='owner = "us"', handlers="").cli(
+        "dlq", "replay", "--all", status=1
+    )

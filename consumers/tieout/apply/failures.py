@@ -12,7 +12,7 @@ from tieout.model.messages import Message, RawEvent, position
 from tieout.model.retry import summary
 from tieout.store.held import Hold, record_of
 
-_FORGIVEN_PER_SUCCESS = 0.1  # so a flood is a stream in which more than one message in eleven keeps failing
+_FORGIVEN_PER_SUCCESS = 0.1  # Ten successes cancel one failure. A stream that keeps failing more often is a flood.
 
 
 class MessageHalt(Halt):

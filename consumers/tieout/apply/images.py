@@ -19,7 +19,7 @@ from tieout.store.registry import Replica
 Image = dict[str, str | None]
 UNFIT = (BadMessage, Drift, ValueError, msgspec.DecodeError, RecursionError)  # what `Prepared` raises for a bad change
 
-_AT_ONCE = 256  # images: few enough for their values to stay in the processor's cache
+_IMAGES_AT_ONCE = 256  # The values of this many images stay in the processor's cache.
 _image = msgspec.json.Decoder(Image | None).decode
 
 
@@ -83,8 +83,8 @@ def _whole(table: Table, changes: list[Change]) -> dict[Columns, list[str]]:
     inputs, enums = table.inputs(columns), table.settings.enums
     names = tuple(dict.fromkeys([*inputs, *enums]))
     read, values = _reader(names), Transposer(len(inputs))
-    for start in range(0, len(changes), _AT_ONCE):
-        rows = list(map(astuple, read(b"\n".join([change.raw for change in changes[start : start + _AT_ONCE]]))))
+    for start in range(0, len(changes), _IMAGES_AT_ONCE):
+        rows = list(map(astuple, read(b"\n".join([change.raw for change in changes[start : start + _IMAGES_AT_ONCE]]))))
         if enums:
             _check_enums(table, [dict(zip(names, row, strict=True)) for row in rows])
         values.add(rows)

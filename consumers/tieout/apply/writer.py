@@ -29,8 +29,9 @@ Attempt = Callable[[list[Change]], None]
 HALTED = "Its stream is halted"
 BEGAN_ANEW = "Its log's positions have started again, as after a failover or a reset binlog. Recover with: tieout heal"
 _GUARDS = {"stream": Guard.NEWER, "heal": Guard.NEWER, "release": Guard.RELEASED, "repair": Guard.ALWAYS}
-_PART = 128  # a failing batch goes straight to parts this small: halving would redo its good changes many times
-_STRUCTURAL = ("42", "0A", "3F")  # a missing table, column or right: no change is to blame
+_RETRY_PART = 128  # A failing batch is cut into parts of this size. Halving it would redo its good changes many times.
+# These SQLSTATE classes mean a missing table, column or right, so no one change is to blame.
+_TABLE_ERRORS = ("42", "0A", "3F")
 _CONFLICTS = (psycopg.errors.UniqueViolation, psycopg.errors.ExclusionViolation)
 
 
@@ -174,14 +175,14 @@ class ReplicaWriter:
             error = self._try(on_conflict, changes)
         if error is None:
             return changes
-        if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_STRUCTURAL):
+        if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_TABLE_ERRORS):
             remedy = "Mend the table or the role's rights, and run: tieout setup"
             self.tx.halt(self.stream, f"{self.replica.spec.target} cannot be written: {summary(error)}. {remedy}")
         elif len(changes) == 1:
             self._fail(changes[0], error)
             return []
         forget_frames(error)
-        size = _PART if len(changes) > 4 * _PART else -(-len(changes) // 4)
+        size = _RETRY_PART if len(changes) > 4 * _RETRY_PART else -(-len(changes) // 4)
         parts = (changes[start : start + size] for start in range(0, len(changes), size))
         return [change for part in parts for change in self._isolate(part, attempt, on_conflict)]
 

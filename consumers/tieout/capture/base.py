@@ -55,8 +55,8 @@ class Polling(Struct, rename={"withheld_deletes": "spared"}):
     """How fresh a table is whose changes have to be asked for."""
 
     table: str
-    age: float  # since the last poll that came to its end began
-    silence: float  # since it last had news
+    age: float  # seconds since the last complete poll began
+    silence: float  # seconds since a poll last found a change
     overdue: float  # by how much the greater of those exceeds what is expected of it
     error: str | None
     withheld_deletes: int

@@ -23,7 +23,7 @@ class InstalledCapture(Capture[S]):
 
     def check(self, setup: SetUp) -> None:
         assert setup.source is not None
-        self.source_calls(setup.source, setup.tables)  # which refuses what it could not do
+        self.source_calls(setup.source, setup.tables)  # it raises for a table that cannot be captured
         if setup.cluster and (stream := self.stream(setup.source, setup.tables)):
             stream.check(setup.cluster, setup.skip)
 

@@ -95,7 +95,7 @@ class TableWatch:
             registry.lock(target, [table.name], [table.name])
             if (
                 now := registry.find(target, table.name)
-            ) and now.revision == replica.revision:  # or set-up got in first
+            ) and now.revision == replica.revision:  # set-up has not changed it meanwhile
                 registry.save(target, table, replica)
                 state.lift(target, table_stream(table.name))
         return table

@@ -160,8 +160,8 @@ class Config(Struct, frozen=True):
     reconcile: Reconcile = Reconcile()
     keep: Keep = Keep()
     tables: dict[str, Settings] = field(default_factory=dict)
-    # These are no keys of the file.
-    folder: str = "."  # where it is
+    # The rest are not keys of tieout.toml.
+    folder: str = "."  # the folder of tieout.toml
     loaded_from: str | None = None
     other_source: str | None = None  # source.dsn, if that is not PostgreSQL; `source` is then None
     is_back: bool = False  # this is the pipeline that carries two-way tables from the target to the source

@@ -11,7 +11,7 @@ from flask_wtf.csrf import CSRFProtect
 
 from tieout.console.options import Options, host_of
 
-LARGEST_FORM = 8_000_000  # an event is at most 900,000 bytes, and a browser may send three for each
+LARGEST_FORM = 8_000_000  # An event has at most 900,000 bytes, and a browser may send each byte as three.
 _SESSION_SECONDS = 12 * 3600
 _OPEN = ("login", "static", "healthz")
 _HEADERS = {

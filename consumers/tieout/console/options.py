@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from tieout.model.errors import ConfigError, hide
 
-_SHORTEST_TOKEN = 16  # too many to try, so logins need no rate limit
+_SHORTEST_TOKEN = 16  # A token of this length cannot be guessed, so logins need no rate limit.
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 

@@ -69,7 +69,7 @@ def forget(source: Database, target: Database) -> None:
 def why_rewound(config: Config, source: Database, target: Database) -> str | None:
     """Why the source cannot have the history that the target has followed, if it cannot."""
     known = state.read(target).source
-    rows = [row for row in progress.read(target) if row.topic in config.own_topics]  # first: the source moves on
+    rows = [row for row in progress.read(target) if row.topic in config.own_topics]  # read before the source is
     health = installation.health(source)
     if health is None:
         return f"The {source.side} has lost this pipeline's changelog and triggers."

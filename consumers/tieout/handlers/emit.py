@@ -19,7 +19,7 @@ from tieout.store.outbox_insert import COLUMNS, insert_statement
 
 T = TypeVar("T")
 
-_LARGEST_PAYLOAD = 900_000  # as the outbox's own constraint has it
+_LARGEST_PAYLOAD = 900_000  # the outbox's constraint has the same limit
 _IDEMPOTENCY_NAMESPACE = UUID("6f1d0c0e-54a3-4b7e-9d55-0b8f5c1e7a42")
 DATABASE_ID = "left(md5((pg_control_system()).system_identifier || current_database()), 12)"
 START = "Start"  # the command that begins a process

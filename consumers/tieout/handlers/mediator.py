@@ -22,7 +22,7 @@ from tieout.pipeline.direction import Direction
 from tieout.store import beats, outbox, processes
 from tieout.store.processes import ENDED, Instance
 
-_TIMEOUTS = 1000  # in one transaction
+_TIMEOUTS_PER_TRANSACTION = 1000
 
 
 class Mediator:
@@ -101,6 +101,11 @@ def fire_timeouts(direction: Direction, stop: threading.Event, source: Database,
         fence.wait(direction, target, beats.fence(source), stop, ends=ends, expect_consumer=True)
         while not stop.is_set():
             with target.transaction():
-                tell(target, config.name, overdue := processes.take_overdue(target, moment, _TIMEOUTS), "timeout")
+                tell(
+                    target,
+                    config.name,
+                    overdue := processes.take_overdue(target, moment, _TIMEOUTS_PER_TRANSACTION),
+                    "timeout",
+                )
             if not overdue:
                 return

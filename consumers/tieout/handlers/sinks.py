@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _AWAY = (408, 425, 429, 502, 503, 504)
 _FIRST_REST, _LONGEST_REST = 0.2, 60
 _IDLE = 0.05
-_MOST_HUNG = 100  # threads that never came back
+_MOST_HUNG = 100  # No new call starts while more threads than this have yet to come back.
 
 Results = channels.SimpleQueue[tuple[str, threading.Thread, BaseException | None]]
 
@@ -127,7 +127,7 @@ class Dispatcher:
             while True:
                 key, thread, error = results.get(timeout=wait)
                 wait = 0
-                if key in running and running[key][0] is thread:  # or we had given up on it
+                if key in running and running[key][0] is thread:  # otherwise it had timed out
                     del running[key]
                     yield key, error
         for key in [key for key, (_, deadline) in running.items() if deadline < time.monotonic()]:

@@ -181,7 +181,7 @@ class Edit(msgspec.Struct, gc=False):
 
     user: str | None = None
     changed: tuple[str, ...] = ()
-    induced: bool = False  # by a write from the other side
+    induced: bool = False  # a write from the other side caused it
     update: bool = False  # if the change is a delete all the same, the row may only have moved
 
 
@@ -213,7 +213,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     partial: bool = False  # a column that the image lacks is unchanged
     edit: Edit | None = None
     record: Any = None
-    origin: Origin | None = None  # of a change from a binlog
+    origin: Origin | None = None  # only a change from a binlog has one
     moved: bool = False  # it is the delete or the create of a key change, and the other has the same position
 
     @property

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from tieout.model.errors import ON_THE_WAY_BACK, ConfigError
 
-SERVICES = ("source", "target", "kafka", "connect")  # the codes of problems with reaching or using each
+# A problem with reaching or using a service has its name as the code.
+SERVICES = ("source", "target", "kafka", "connect")
 
 Level = Literal["ok", "warning", "problem"]
 Findings = Iterator[tuple[Level, str]]  # what one of `tieout doctor`'s checks yields

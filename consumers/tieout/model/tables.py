@@ -10,8 +10,9 @@ from tieout.model.settings import Settings
 
 INTEGERS = {"smallint", "integer", "bigint"}
 NUMBERS = INTEGERS | {"numeric", "real", "double precision"}
-_MOST_HARMED = 10_000  # rows that one repair may delete or overwrite unasked, however large the table
-OUTLINE = "to_"  # starts the name of the empty table that stands for a polled side, on the way back to it
+_MOST_HARMED = 10_000  # A repair that would delete or overwrite more rows than this must ask, however large the table.
+# The way back to a polled side has an empty table in place of a replica. Its name starts with this.
+PLACEHOLDER_PREFIX = "to_"
 
 
 def is_mass_change(harmed: int, rows: int) -> bool:
@@ -117,7 +118,11 @@ class Table(Struct, frozen=True):
     @property
     def name_across(self) -> str:
         """What the other direction's pipeline calls this table."""
-        return self.target.name.removeprefix(OUTLINE) if self.settings.pushes else self.settings.target or self.name
+        return (
+            self.target.name.removeprefix(PLACEHOLDER_PREFIX)
+            if self.settings.pushes
+            else self.settings.target or self.name
+        )
 
     @property
     def theirs(self) -> dict[str, str]:

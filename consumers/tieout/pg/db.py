@@ -44,7 +44,7 @@ _PINNED = {
     "tcp_keepalives_count": "3",
 }
 _LONGEST_CACHED = 8000  # a longer statement has its values in it, and will not come again
-_MOST_PREPARED = 700  # three for each table that is being written: past psycopg's 100, each batch is planned anew
+_MOST_PREPARED = 700  # Each table takes three statements. With psycopg's 100, a wide batch would plan them all again.
 _CONNECTION_DEFAULTS = {
     "connect_timeout": "10",
     "keepalives_idle": "15",
@@ -84,7 +84,7 @@ class Connection(psycopg.Connection[Any]):
 
     database: "Database"
     cause: UUID | None = None  # the one event that is being handled
-    calls = 0  # to sinks, that it has queued
+    calls = 0  # how many calls to sinks that event's handler has queued
     deferred: list[tuple[Any, Any]]  # statements and their parameters, which `tieout.defer` has put off
 
     def flush(self) -> None:

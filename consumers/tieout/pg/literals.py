@@ -15,8 +15,8 @@ PLACEHOLDER = "__debezium_unavailable_value"
 MOST_BITS = 4096
 
 _MOST_SCALE, _MOST_DIGITS = 16_383, 131_072  # what PostgreSQL's numeric holds after and before the point
-_MOST_BYTES = 8192  # of an unscaled decimal: printing one takes quadratic time
-_MOST_ZEROS = 130  # beyond which a number keeps its exponent, so that a few bytes never become many
+_MOST_BYTES = 8192  # Printing a decimal takes quadratic time, so a longer one is refused.
+_MOST_ZEROS = 130  # A number with more zeros keeps its exponent, so that a few bytes never become many.
 _SPECIAL = {
     "NaN": "NaN",
     "NAN": "NaN",

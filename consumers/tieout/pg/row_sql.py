@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tieout.model.tables import NUMBERS, Table
 from tieout.pg.db import literal, quote
 
-ROW_DIGEST = "md5(row(t.*)::text)"  # by which an undo knows that a row has not changed since
+ROW_DIGEST = "md5(row(t.*)::text)"  # An undo compares this to see that a row has not changed since.
 
 
 def image_of(names: Sequence[str]) -> str:

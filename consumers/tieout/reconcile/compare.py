@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 _ROWS_PER_BUCKET = 500
 _ROWS_PER_RANGE = 200
 _RANGES_PER_PAGE = 200
-_SPARSEST = 16  # key values for each row
+_MOST_KEY_VALUES_PER_ROW = 16  # Integer keys that are sparser than this are not paged by range.
 _MOST_BUCKETS = 1 << 14
 _MOST_NAMED_BUCKETS = 50_000  # with more than this differing, every row is listed
 _SPOOL_BYTES = 4_000_000
 _PAGE_KEYS = 5000
 _REPORT_SECONDS = 5
-_LONGEST_STEP = 10  # one that takes longer has been waiting for the stream, and not working
+_LONGEST_STEP_SECONDS = 10  # A step that takes longer has been waiting for the stream, and earns no more rest.
 
 
 class Stopped(TieoutError):
@@ -54,7 +54,7 @@ class Pace:
         self._reported = time.monotonic()
 
     def step(self, began: float, progress: str) -> None:
-        if self.stop.wait(min(time.monotonic() - began, _LONGEST_STEP) * (1 / self._duty - 1)):
+        if self.stop.wait(min(time.monotonic() - began, _LONGEST_STEP_SECONDS) * (1 / self._duty - 1)):
             raise Stopped("The reconciliation was stopped.")
         if time.monotonic() - self._reported > _REPORT_SECONDS:
             self._reported = time.monotonic()
@@ -72,7 +72,7 @@ class Comparison:
             self._pages = {side: side.even_pages(keys, rows) for side in sides}
         self._spooling = threading.Lock()
         self.source_rows = self.target_rows = self.candidates = 0
-        self.extra = self.changed = 0  # of the candidates
+        self.extra = self.changed = 0  # how many of the candidates are extra, and changed
 
     def run(self, *, existence: bool = True) -> None:
         """Without `existence`, a row that only one side has is no difference."""
@@ -244,7 +244,7 @@ def _dense_keys(sides: tuple[Side, Side], rows: int) -> range | None:
     lowest, highest = source.db.rows(f"select coalesce(min({key}), 0), coalesce(max({key}), 0) from {source.relation}")[
         0
     ]
-    return range(lowest, highest) if highest - lowest < rows * _SPARSEST else None
+    return range(lowest, highest) if highest - lowest < rows * _MOST_KEY_VALUES_PER_ROW else None
 
 
 def _seen(hash: int | None, xmin: str) -> Seen | None:

@@ -10,9 +10,10 @@ from tieout.apply.applier import Applier
 from tieout.apply.cut_over import CutOverWriter
 from tieout.apply.transaction import Transaction
 from tieout.apply.writer import ReplicaWriter
+from tieout.config.kinds import TriggerSettings
 from tieout.model.errors import ConfigError, Referenced, TieoutError, counted
 from tieout.model.messages import NO_IMAGE, Change
-from tieout.model.settings import Owners, Settings
+from tieout.model.settings import Owners
 from tieout.model.tables import Table
 from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
@@ -100,5 +101,5 @@ def _verbatim(replica: Replica, has_triggers: bool) -> Replica:
     shape = msgspec.structs.replace(replica.spec.target, has_triggers=has_triggers)
     key = replica.spec.target_key
     columns = {column.name: column.name for column in shape.columns if not column.generated}
-    settings = Settings(owners=replica.spec.settings.owners and Owners("source"))  # so that it does not go back
+    settings = TriggerSettings(owners=replica.spec.settings.owners and Owners("source"))  # not sent back
     return msgspec.structs.replace(replica, spec=Table(replica.name, settings, shape, shape, key, key, columns))

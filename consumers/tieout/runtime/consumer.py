@@ -35,7 +35,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 10_000
-_BACKLOG_RECORDS = 300  # in one reading, from which it pays to read the next batch beside the write
+_BACKLOG_RECORDS = 300  # After a read of this many records, the next read runs beside the write.
 _BATCH_BYTES = 5_000_000
 _ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
@@ -49,7 +49,7 @@ class Consumer:
         self.config = config = direction.config
         self.stop = stop
         self.halted: Halt | None = None
-        self.waiting = False  # for an outage to end
+        self.waiting = False  # it is waiting for an outage to end
         self.alive_at = time.monotonic()
         self._app = app
         self._tracer = tracer

@@ -19,7 +19,7 @@ from tieout.store import jobs, state
 
 log = logging.getLogger(__name__)
 
-_LONGEST_REST = 10  # seconds, after failures in a row
+_LONGEST_REST = 10  # A failing job rests a second longer each time, up to this.
 _RECORD_SECONDS = 2
 _JOIN_SECONDS = 5  # jobs work in transactions, so one that is still busy after this can die with the process
 

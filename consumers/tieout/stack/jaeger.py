@@ -51,7 +51,7 @@ class Jaeger(Service):
     def spawn_options(self) -> dict[str, Any]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "JAEGER_"))}
         ports = {f"JAEGER_{name}_PORT": str(port) for name, port in self.ports.items()}
-        return {"env": inherited | ports | {"OTEL_TRACES_SAMPLER": "always_off"}}  # or it traces its own queries
+        return {"env": inherited | ports | {"OTEL_TRACES_SAMPLER": "always_off"}}  # it would trace its own queries
 
     def prepare(self) -> list[str]:
         if (found := program()) is None:

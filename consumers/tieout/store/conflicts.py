@@ -12,7 +12,7 @@ from msgspec import Struct
 from tieout.pg.arrays import array, arrays
 from tieout.pg.db import Database
 
-ROW = ""  # in place of a field: the row's existence
+ROW = ""  # A conflict about a row's existence has this in place of a field.
 
 
 class NewConflict(NamedTuple):

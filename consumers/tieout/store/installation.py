@@ -19,7 +19,7 @@ class Captured(msgspec.Struct):
     storage: str
     key: tuple[str, ...] | None = None
     kept: list[str] | None = None  # the only columns that are sent
-    own: list[str] | None = None  # of a table that both sides write
+    own: list[str] | None = None  # the columns that this side owns, in a two-way table
 
     def sends(self, settings: Settings, shape: Shape, key: tuple[str, ...]) -> bool:
         """Whether the triggers send just what a table with these settings should."""

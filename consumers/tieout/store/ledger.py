@@ -14,7 +14,8 @@ from tieout.store import log_order
 from tieout.store.changelog import ChangePage
 
 Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
-REPAIRED = UUID(int=0)  # the event_id of a repair: it has read the row itself, so no change of its version outranks it
+# A repair has this event_id. It has read the row itself, so no change of its version outranks it.
+REPAIRED = UUID(int=0)
 _EXACT_TYPES = {"bigint", "uuid", "date", "text", "character varying", "boolean", "bytea"}
 
 

@@ -16,7 +16,7 @@ class Span(Struct):
     partition: int
     epoch: int
     since: int  # its first offset
-    until: int  # and its last
+    until: int  # its last offset
     servers: list[int]
     lowest: int  # position
     highest: int

@@ -30,7 +30,7 @@ class Queued(Struct):
 class Backlog(Struct):
     sink: str
     calls: int
-    age: float  # of the oldest
+    age: float  # seconds since the oldest was queued
     error: str | None
 
 

@@ -12,7 +12,7 @@ from tieout.pg.row_sql import ROW_DIGEST, image_of, key_casts
 from tieout.store.ledger import REPAIRED
 from tieout.store.registry import Replica
 
-_LOADED = "loaded"  # among the kinds of repair
+_LOADED = "loaded"  # A row that a first load replaced has this as its kind.
 _PAGE = 500
 
 

@@ -23,9 +23,9 @@ from tieout.model.errors import ConfigError, hide
 from tieout.model.messages import Change, Message, RawEvent
 from tieout.telemetry.traces import UNTRACED, Trace, Tracer
 
-_MOST_WRITERS = 32  # writers' traces that one batch of changes joins
+_MOST_WRITERS = 32  # A batch of changes joins the traces of at most this many writers.
 _MOST_LINKS = 128  # the SDK's own limit
-_QUEUED_SPANS = 16_384  # an event has three, and the SDK's 2,048 would drop most of a large batch's
+_QUEUED_SPANS = 16_384  # An event has three spans, so the SDK's 2,048 would drop most of a large batch.
 _FLUSH_SECONDS = 2
 _UNSAMPLED = tuple("02468ace")  # how a traceparent ends when its writer did not keep the trace
 _propagator = TraceContextTextMapPropagator()

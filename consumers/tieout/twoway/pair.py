@@ -7,7 +7,7 @@ from tieout.config import Config, ConnectSection, Sides, SourceSection, TargetSe
 from tieout.config.kinds import TriggerSettings
 from tieout.model.errors import ConfigError
 from tieout.model.settings import Buckets, Owners, Settings
-from tieout.model.tables import OUTLINE, Shape
+from tieout.model.tables import PLACEHOLDER_PREFIX, Shape
 from tieout.pg import mapping
 from tieout.pg.catalog import Relation
 from tieout.twoway.polled_side import PolledSideWriter, PushWriter
@@ -47,7 +47,7 @@ def _mirror(name: str, table: Settings, schema: str) -> Settings:
     assert table.owners is not None
     rename = table.target_name
     return TriggerSettings(
-        target=f"{schema}.{OUTLINE}{name}" if table.sink else name,
+        target=f"{schema}.{PLACEHOLDER_PREFIX}{name}" if table.sink else name,
         key=tuple(map(rename, table.key)),
         columns={origin: copy for copy, origin in table.columns.items()},
         exclude=tuple(map(rename, table.exclude)),

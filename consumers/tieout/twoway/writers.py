@@ -147,7 +147,7 @@ class TwoWayWriter(ReplicaWriter):
     def _conflicts(self, changes: list[Change]) -> list[NewConflict]:
         table, found, edits = self._table, [], []
         for change in changes:
-            if change.edit is None or change.edit.induced:  # as by a cascade from our own delete
+            if change.edit is None or change.edit.induced:  # our own write caused it, as a cascade does
                 continue
             if set(table.key) & set(change.edit.changed):
                 if not table.settings.makes_rows:

@@ -34,7 +34,8 @@ _SHARED = (
     *("slot.", "message.", "retriable.", "max.queue.", "offset.", "driver.options", "status.update."),
     *("transforms.markers.", "transforms.heartbeats.", "predicates.isMarker.", "predicates.isHeartbeat."),
 )
-SOURCE_ID = "tieout.source.id"  # Connect keeps settings that it does not know
+# We note a connector's source in this setting. Connect keeps those that it does not know.
+SOURCE_ID = "tieout.source.id"
 _FROM_DSN = {
     "host": "hostname",
     "port": "port",
@@ -46,7 +47,8 @@ _FROM_DSN = {
 }
 
 
-LARGEST_RECORD = {False: 1_000_000, True: 16_000_000}  # by whether it reads tables' own rows, which nothing bounds
+# The second connector reads the tables' own rows, which nothing bounds, so it gets more.
+LARGEST_RECORD = {False: 1_000_000, True: 16_000_000}
 
 
 def connect_of(config: Config, *, patient: bool = True, wal: bool = False) -> Connect:

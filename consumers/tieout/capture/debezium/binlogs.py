@@ -16,7 +16,7 @@ from tieout.store.registry import Replica
 _POSITION_BITS, _POS_BITS = 80, 48  # a position is a file's number, and then `pos` in that file
 _EPOCH_SHIFT = log_version(1 << _POSITION_BITS, 0, 0).bit_length() - 1
 _BELOW_EPOCH = (1 << _EPOCH_SHIFT) - 1
-_BEFORE_EPOCHS = -1  # in place of a partition
+_BEFORE_EPOCHS = -1  # What was applied before there were epochs has this as its partition.
 
 
 def place(db: Database, replica: Replica, floor: int, changes: Sequence[Change]) -> None:

@@ -32,7 +32,7 @@ from tieout.pipeline.job import Job
 from tieout.store import polls, registry
 from tieout.store.registry import Replica
 
-_PATIENCE_SECONDS = 900  # for a poll that does not move
+_PATIENCE_SECONDS = 900  # A fence gives up on a poll that has not moved for this long.
 _CUT_SHORT = (
     "Nothing was repaired, since the last snapshot may have been cut short. If it is whole, add --allow-mass-change."
 )

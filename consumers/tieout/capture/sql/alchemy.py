@@ -24,7 +24,7 @@ from tieout.model.source import Row
 
 _FEWEST_ROWS, _FIRST_ROWS, _MOST_ROWS, _PAGE_BYTES = 10, 100, 10_000, 6_000_000
 _CATALOG_SECONDS = 60
-_PARAMETERS = 900  # in one statement: Oracle takes 1,000 in a list
+_PARAMETERS_PER_STATEMENT = 900  # Oracle takes no more than 1,000 in a list.
 
 
 class _Database:
@@ -234,7 +234,7 @@ class SqlSource(CursorSource):
             yield from reader.pages(self._order(), [blank], None)
 
     def fetch(self, keys: Sequence[Key]) -> Iterator[Row]:
-        reader, step = self._reader(self.name, [*self.key, *self.types]), _PARAMETERS // len(self.key)
+        reader, step = self._reader(self.name, [*self.key, *self.types]), _PARAMETERS_PER_STATEMENT // len(self.key)
         columns = [reader.columns[name] for name in self.key]
         for start in range(0, len(keys), step):
             values = []

@@ -27,7 +27,7 @@ _LONG_AGO = datetime(1970, 1, 2, tzinfo=UTC)
 _LONGEST_OVERLAP = timedelta(days=36_500)
 LOWEST = -(1 << 63)
 _MOST_MARKS = 200
-_UNSTAMPED_RATE = 1000  # rows a second, on average
+_UNSTAMPED_ROWS_PER_SECOND = 1000
 _ZONED = "timestamp with time zone"
 _STAMPS = (_ZONED, "timestamp without time zone")
 
@@ -145,7 +145,11 @@ class CursorSource(Source):
             for rows in self.unstamped():
                 count += len(rows)
                 yield Page(rows, msgspec.to_builtins(progress))
-            following.rested = now + timedelta(seconds=count // _UNSTAMPED_RATE) if count >= _UNSTAMPED_RATE else None
+            following.rested = (
+                now + timedelta(seconds=count // _UNSTAMPED_ROWS_PER_SECOND)
+                if count >= _UNSTAMPED_ROWS_PER_SECOND
+                else None
+            )
         yield Page(cursor=msgspec.to_builtins(following))
         if saved.next:  # that only finished an earlier poll, and whoever asked for this one wants all that there is now
             yield from CursorSource.poll(self, msgspec.to_builtins(following))

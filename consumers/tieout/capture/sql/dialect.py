@@ -68,7 +68,7 @@ _NAMED = {
     ("mssql", "MONEY"): "numeric",
     ("mssql", "SMALLMONEY"): "numeric",
     ("mssql", "TIMESTAMP"): "bytea",
-    ("oracle", "INTEGER"): "numeric",  # of 38 digits
+    ("oracle", "INTEGER"): "numeric",  # it has 38 digits
     ("oracle", "NUMBER"): "numeric",
     ("oracle", "FLOAT"): "numeric",
     ("oracle", "INTERVAL"): "interval",

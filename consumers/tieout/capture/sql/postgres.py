@@ -62,7 +62,7 @@ class PostgresSource(CursorSource):
     def poll(self, cursor: Any) -> Iterator[Page]:
         settled = (self._db.conn, int(self._db.value("select pg_snapshot_xmin(pg_current_snapshot())::text")))
         yield from super().poll(cursor)
-        whole = cursor and not (cursor.get("after") or cursor.get("rested"))  # or some rows were passed over
+        whole = cursor and not (cursor.get("after") or cursor.get("rested"))  # no row was skipped
         self._settled = settled if whole and not self._log.shape.is_view else None
 
     def read(self, since: Bound | None, after: Sequence[str] | None) -> Iterator[list[Row]]:

@@ -13,7 +13,7 @@ from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.spool import detached
 
-_FIRST_ROWS = 1000  # until the size of a row is known
+_FIRST_ROWS = 1000  # The first chunk is small, since the size of a row is not known yet.
 _CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 6_000_000
 

@@ -24,8 +24,8 @@ from tieout.store.registry import Replica
 
 log = logging.getLogger(__name__)
 
-_DELIVERY = 50  # messages a batch: each may be as large as Kafka allows
-_MOST_MISSING = 500_000  # listed at a time
+_MESSAGES_PER_BATCH = 50  # Each may be as large as Kafka allows.
+_MOST_MISSING = 500_000  # One audit lists no more than this. The next finds the rest.
 
 
 class Missing(Struct):
@@ -112,11 +112,11 @@ def deliver(config: Config, source: Database, applier: Applier, missing: Missing
             applier.transact("heal", lambda tx: applier.write(tx, part))  # noqa: B023  (it is called at once)
 
     changes = [(xid, version) for version, xid, _ in sorted(missing.changes)]
-    for start in range(0, len(changes), _DELIVERY):
-        apply(changelog.change_records(source, config, changes[start : start + _DELIVERY]))
+    for start in range(0, len(changes), _MESSAGES_PER_BATCH):
+        apply(changelog.change_records(source, config, changes[start : start + _MESSAGES_PER_BATCH]))
     events = [event_id for _, event_id in sorted(missing.events)]
-    for start in range(0, len(events), _DELIVERY):
-        apply(outbox.records(source, config, events[start : start + _DELIVERY]))
+    for start in range(0, len(events), _MESSAGES_PER_BATCH):
+        apply(outbox.records(source, config, events[start : start + _MESSAGES_PER_BATCH]))
 
 
 def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:

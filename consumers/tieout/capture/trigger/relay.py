@@ -19,11 +19,11 @@ from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.store import accounts, beats, changelog, installation, outbox
 
-LOCK = "relay"  # in the source
-_LOT = 50_000  # records that are confirmed together
+LOCK = "relay"  # This lock is taken in the source.
+_RECORDS_PER_FLUSH = 50_000
 _REST = 0.01
 _HEARTBEAT_SECONDS = 5
-_STINT_SECONDS = 1  # between savings of the cursor, when whoever must stop the relay gets its lock
+_TURN_SECONDS = 1  # After this long it saves its cursor and lets go of its lock, so that it can be stopped.
 # A frozen relay must lose its lock, but not one that waits 30 s for Kafka. What it sends on waking is only sent twice.
 _SESSION = """set statement_timeout = 0; set idle_session_timeout = '45s';
               set idle_in_transaction_session_timeout = '45s'; set tcp_user_timeout = '45s'"""
@@ -42,7 +42,7 @@ class Relay:
         source.run(_SESSION)
         with source.locked(LOCK, wait=False) as ours:
             if not ours:
-                self._stop.wait(_STINT_SECONDS / 4)
+                self._stop.wait(_TURN_SECONDS / 4)
                 return
             account = accounts.read(source, self._config)
             cursor, published = account.relay_cursor, 0
@@ -50,7 +50,7 @@ class Relay:
                 raise ConfigError(f"This pipeline is not set up in the {source.side}. Run: tieout setup")
             if (topics := installation.marked_partitions(source)) != self._topics:
                 self._topics, self._publisher = topics, Publisher(self._config)  # the old one has the old partitions
-            until = time.monotonic() + _STINT_SECONDS
+            until = time.monotonic() + _TURN_SECONDS
             while time.monotonic() < until and not self._stop.is_set():
                 cursor, count = self.publish_since(source, cursor)
                 published += count
@@ -83,10 +83,10 @@ class Relay:
             *(read(source, self._config, *wanted) for read in (changelog.read_changes, outbox.read_events))
         )
         rest = itertools.islice(records, done, None)
-        while count := self._publisher.publish(itertools.islice(rest, _LOT)):
+        while count := self._publisher.publish(itertools.islice(rest, _RECORDS_PER_FLUSH)):
             done += count
             self._unfinished = (cursor, seen, done)
-            if count == _LOT and self._stop.is_set():
+            if count == _RECORDS_PER_FLUSH and self._stop.is_set():
                 raise Outage("The relay was stopped.")
         self._unfinished = None
         return done

@@ -24,7 +24,7 @@ from tieout.pipeline.direction import Direction
 from tieout.store import changelog, conflicts, held, inbox, outbox, registry, state
 from tieout.store.registry import Replica
 
-_MOST_IDLE = 8  # pairs of connections that are kept for the next call
+_MOST_IDLE = 8  # This many pairs of connections are kept for later calls.
 
 
 class _Link:

@@ -163,7 +163,7 @@ def _hand_over(config: Config, source: Database) -> None:
     """Leave word in the source of which events were delivered, so that a later pipeline is not owed them again."""
     if source.exists():
         accounts.update(source, config, accounted=losses.delivered_below(config, source))
-        if ddl.installed_format(source, "outbox") == ddl.FORMAT:  # where a DBA removes the rest, or does not
+        if ddl.installed_format(source, "outbox") == ddl.FORMAT:  # a DBA may never remove the rest
             accounts.update(source, config, target=None)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tieout.capture.poll.files import spellings
 from tieout.capture.poll.files.columns import MOMENTS, BadCell, Column, Literals, base, column
-from tieout.capture.poll.files.grid import HEAD, Cell, Refused, Rows, Workbook, grid
+from tieout.capture.poll.files.grid import HEADER_SEARCH_ROWS, Cell, Refused, Rows, Workbook, grid
 from tieout.config.kinds import PollSettings
 from tieout.model.errors import counted, nearest
 from tieout.model.tables import NUMBERS
@@ -26,7 +26,7 @@ Columns = dict[str, Literals]
 
 class Chunk(NamedTuple):
     live: Columns
-    numbers: Sequence[int]  # of the live rows
+    numbers: Sequence[int]  # the row numbers of the rows that are not deleted
     gone: Columns  # the keys of deleted rows
     deleted: list[bool]  # for each row, if any is
 
@@ -71,7 +71,7 @@ class Export:
             if not cells:
                 raise Empty(f"{self.name} is empty. Export it again.")
             raise Refused(
-                f"{self.name} has no header with {' and '.join(self.key)} in its first {HEAD} rows."
+                f"{self.name} has no header with {' and '.join(self.key)} in its first {HEADER_SEARCH_ROWS} rows."
                 f"{nearest(self.key[0], cells[:2000])} Check `key`, file.separator and file.encoding."
             )
         (matches, number, _), layout = max(found, key=lambda one: one[0])

@@ -18,11 +18,12 @@ from msgspec import Struct
 from tieout.config.kinds import Files
 from tieout.model.errors import TieoutError, nearest
 
-HEAD = 50  # rows in which to look for the header
+HEADER_SEARCH_ROWS = 50
 _CHUNK, _CHUNK_BYTES = 2_000, 4_000_000
 _LONGEST_CELL = 900_000
 _MOST_COLUMNS, _MOST_ROWS = 1600, 1_048_576
-_LARGEST_SHEETS, _LARGEST_REST = 1_000_000_000, 100_000_000  # unpacked; all but the sheets is kept in memory
+# These limit a workbook's unpacked bytes. All but its sheets is kept in memory.
+_LARGEST_SHEETS, _LARGEST_REST = 1_000_000_000, 100_000_000
 _SHEETS = "xl/worksheets/"
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")
 _NO_RESULT = re.compile(rb"</f>(?:<v ?/>|<v></v>|</c>)")
@@ -86,7 +87,7 @@ class Text(Grid):
 
     def heads(self) -> dict[str, Rows]:
         with self._open() as file:
-            lines = list(itertools.islice(self._lines(file), HEAD))
+            lines = list(itertools.islice(self._lines(file), HEADER_SEARCH_ROWS))
         heads: dict[str, Rows] = {}
         for separator in self.options.separator or ",;\t|":
             rows = heads[separator] = []
@@ -157,7 +158,7 @@ class Workbook(Grid):
             if name is not None and name not in sheets:
                 raise Refused(f"{self.path.name} has no sheet {name!r}, which file.sheet names.{nearest(name, sheets)}")
             wanted = [name] if name else [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
-            heads = {title: itertools.islice(self._rows(sheets[title], None), HEAD) for title in wanted}
+            heads = {title: itertools.islice(self._rows(sheets[title], None), HEADER_SEARCH_ROWS) for title in wanted}
             return {title: [list(map(_cell, row)) for row in rows] for title, rows in heads.items()}
 
     def _has_uncalculated(self) -> bool:

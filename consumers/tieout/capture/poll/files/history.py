@@ -24,8 +24,8 @@ class End(Struct, frozen=True):
     """How a file ended."""
 
     key: tuple[str | None, ...]
-    width: int  # of its last cell
-    closed: bool  # by a line break or a quote
+    width: int  # the length of its last cell
+    closed: bool  # a line break or a quote ends that cell
 
 
 class Taken(Struct, array_like=True):

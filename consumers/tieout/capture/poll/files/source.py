@@ -22,7 +22,7 @@ from tieout.model.source import Page, Row, Source
 from tieout.model.times import duration
 
 log = logging.getLogger(__name__)
-_LONGEST_WAIT = 5  # seconds; a file that needs longer to settle is left for another poll
+_LONGEST_WAIT_SECONDS = 5  # A file that needs longer to settle is left for another poll.
 
 
 class FileSource(Source):
@@ -141,7 +141,7 @@ class FileSource(Source):
             since = min(drop.modified / 1e9, self._first_seen.setdefault(drop, time.time()))
             return 0 if drop.done else since + settle - time.time()
 
-        time.sleep(max([0, *(seconds for seconds in map(wait, drops) if seconds <= _LONGEST_WAIT)]))
+        time.sleep(max([0, *(seconds for seconds in map(wait, drops) if seconds <= _LONGEST_WAIT_SECONDS)]))
         for at, drop in enumerate(drops):
             if wait(drop) > 0 or not self.folder.is_unchanged(drop):
                 log.info("%s is still being written.", drop.name)

@@ -19,7 +19,8 @@ from tieout.model.times import duration
 
 LARGEST_ANSWER = 64_000_000
 _ATTEMPTS, _MOST_REDIRECTS = 5, 5
-_LONGEST_WAIT, _LONGEST_PAUSE = 30, 3600  # seconds of Retry-After that a request sits out, and that are obeyed at all
+# A request sits out a Retry-After of up to 30 s. Later requests obey one of up to an hour.
+_LONGEST_WAIT, _LONGEST_PAUSE = 30, 3600
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 _lock = threading.Lock()

@@ -18,7 +18,7 @@ from tieout.model.source import Row
 Pager = Callable[[Sequence[str], str | None, Sequence[str] | None], Iterator[list[Row]]]
 
 JSON = "application/json"
-_MOST_EMPTY = 1000  # pages in a row
+_MOST_EMPTY_PAGES_IN_A_ROW = 1000
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
@@ -77,7 +77,7 @@ class EntitySet:
             yield self._rows(page.entities, names), page.count
             if not page.link:
                 return
-            if hash(page.link) in links or empty > _MOST_EMPTY:
+            if hash(page.link) in links or empty > _MOST_EMPTY_PAGES_IN_A_ROW:
                 raise TieoutError(f"The next links of {self.name} go round in a circle. Have the service mended.")
             links.add(hash(page.link))
             self._links = True

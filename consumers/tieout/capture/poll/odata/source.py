@@ -20,7 +20,7 @@ from tieout.model.errors import ConfigError
 from tieout.model.messages import Key
 from tieout.model.source import Row
 
-_TERMS = 15  # comparisons in one $filter: ASP.NET stops at 100 nodes
+_TERMS_PER_FILTER = 15  # ASP.NET refuses a $filter of more than 100 nodes.
 
 
 class ODataSource(CursorSource):
@@ -93,10 +93,12 @@ class ODataSource(CursorSource):
         if cursor not in self._models[self._entity].required:
             with contextlib.suppress(Refused):  # not all can compare with null, and reconciliation finds these rows too
                 pages = self._set(self._entity).pages([cursor, *self.types], f"{cursor} eq null", None)
-                yield from itertools.takewhile(lambda rows: rows[0][cursor] is None, pages)  # or it ignores the filter
+                yield from itertools.takewhile(
+                    lambda rows: rows[0][cursor] is None, pages
+                )  # a service may ignore the filter
 
     def fetch(self, keys: Sequence[Key]) -> Iterator[Row]:
-        entities, step = self._set(self._entity), max(1, _TERMS // len(self.key))
+        entities, step = self._set(self._entity), max(1, _TERMS_PER_FILTER // len(self.key))
         for start in range(0, len(keys), step):
             wanted = set()
             for key in keys[start : start + step]:
