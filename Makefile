@@ -15,7 +15,7 @@ test: lint
 	$(BIN)/pytest -n 3
 
 test-fast: .venv/ready
-	$(BIN)/pytest --fast -n 2 $(ARGS)
+	$(BIN)/pytest --fast -n 2 --dist worksteal $(ARGS)
 
 test-harm: .venv/ready
 	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server

@@ -1,12 +1,15 @@
-import compileall
 import contextlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Otherwise each of the many commands that the tests run would compile all of tieout again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import pipeline as support  # noqa: E402
@@ -50,8 +53,6 @@ def is_fast(item):
 
 def pytest_configure(config):
     """Tests mostly wait, so several run at once. Their processes share one stack, which this one removes."""
-    if not hasattr(config, "workerinput"):  # with PYTHONDONTWRITEBYTECODE, each command would compile it all again
-        compileall.compile_dir(config.rootpath / "consumers", quiet=1)
     if not os.environ.get("TIEOUT_TEST_STACK"):
         parent = tempfile.TemporaryDirectory(prefix="tieout-test-")
         Path(parent.name).chmod(0o755)

@@ -29,10 +29,12 @@ def code_outside(*packages):
             yield from (f"{path.relative_to(ROOT)}: {line.strip()}" for line in ast.unparse(tree).splitlines())
 
 
+@pytest.mark.slow
 def test_only_the_store_has_sql_on_our_tables():
     assert [line for line in code_outside("store") if OUR_TABLES.search(line)] == []
 
 
+@pytest.mark.slow
 def test_only_capture_and_config_ask_which_kind_a_table_has():
     assert [line for line in code_outside("capture", "config") if KINDS.search(line)] == []
 

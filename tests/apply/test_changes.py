@@ -94,28 +94,29 @@ def test_the_first_load_resumes_and_loses_to_the_stream(p, direct, monkeypatch):
     assert p.target.one(f"select loaded_rows from {p.state}.tables") < 1000
 
 
-@pytest.mark.parametrize(
-    ("source", "target", "fits", "does_not"),
-    [
-        ("text", "varchar(3)", "abc", "abc "),
-        ("numeric", "numeric(5,2)", "1.5", "1.005"),
-        ("numeric", "integer", "5.00", "5.5"),
-        ("numeric", "real", "0.1", "0.123456789"),
-        ("float8[]", "real[]", "{0.5}", "{0.123456789}"),
-        ("timestamp", "date", "2031-02-09", "2031-02-09 10:00"),
-        ("timestamptz", "timestamptz(0)", "2031-02-09 10:00Z", "2031-02-09 10:00:00.5Z"),
-    ],
-)
-def test_a_value_that_does_not_fit_is_parked_and_not_rounded(p, direct, source, target, fits, does_not):
-    p.source(f"create table t (id int primary key, v {source})")
-    p.target(f"create table t (id int primary key, v {target})")
+MISFITS = [  # the source's type, the replica's, a value that fits, and one that does not
+    ("text", "varchar(3)", "abc", "abc "),
+    ("numeric", "numeric(5,2)", "1.5", "1.005"),
+    ("numeric", "integer", "5.00", "5.5"),
+    ("numeric", "real", "0.1", "0.123456789"),
+    ("float8[]", "real[]", "{0.5}", "{0.123456789}"),
+    ("timestamp", "date", "2031-02-09", "2031-02-09 10:00"),
+    ("timestamptz", "timestamptz(0)", "2031-02-09 10:00Z", "2031-02-09 10:00:00.5Z"),
+]
+
+
+def test_a_value_that_does_not_fit_is_parked_and_not_rounded(p, direct):
+    for side, db in enumerate((p.source, p.target)):
+        db(f"create table t (id int primary key, {', '.join(f'v{n} {case[side]}' for n, case in enumerate(MISFITS))})")
     direct.setup("[tables.t]")
-    p.source("insert into t values (1, %s), (2, %s), (3, null)", fits, does_not)
+    for n, (*_, fits, does_not) in enumerate(MISFITS):
+        p.source(f"insert into t (id, v{n}) values (%s, %s), (%s, %s)", n, fits, 100 + n, does_not)
     direct.apply()
-    assert p.target("select id from t order by id") == [(1,), (3,)]
-    assert p.held() == [("dead", "2")]
+    assert p.target("select id from t order by id") == [(n,) for n in range(len(MISFITS))]
+    assert p.held() == [("dead", str(100 + n)) for n in range(len(MISFITS))]
 
 
+@pytest.mark.slow
 def test_a_target_of_another_shape(p, direct):
     p.source(
         """create schema erp;
@@ -295,6 +296,7 @@ def test_a_filter_sees_the_sources_types_and_a_key_in_any_order_loads(p, direct,
     assert p.target("select priority, count(*) from t group by 1 order by 1") == [("high", 3), ("medium", 3)]
 
 
+@pytest.mark.slow
 def test_a_changes_image_can_be_edited_and_its_version_cannot(p, direct):
     p.source("create table t (id int primary key, code text)")
     p.target("create table t (id int primary key, code varchar(2))")

@@ -207,6 +207,7 @@ def test_typed_payloads_and_an_unknown_enum_value(p, direct, app, model):
     assert amounts[1:] == [3, 4]
 
 
+@pytest.mark.slow
 def test_declared_types_halt_on_a_new_one_even_without_an_owner(p, direct, app):
     direct.setup(top="")
     app.declare("a", "Ignored")
@@ -298,6 +299,7 @@ def test_deferred_statements_keep_their_order_and_a_failing_one_parks_only_its_o
     assert done(p) == [n for n in range(120) if n not in (13, 20)]
 
 
+@pytest.mark.slow
 def test_no_failure_keeps_its_batch_in_memory_until_the_collector_runs(p, direct):
     p.source("create table t (id int primary key, n int)")
     p.target("create table t (id int primary key, n int check (n > 0))")

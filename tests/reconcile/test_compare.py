@@ -145,6 +145,7 @@ def test_a_lookback_covers_its_window_and_says_so(p):
     assert run(p).verdict == "diverged"  # a narrower look must not hide it
 
 
+@pytest.mark.slow
 def test_an_empty_source_does_not_wipe_the_replica(p):
     alone(p, DOCS, "")
     p.source("truncate docs")
@@ -184,6 +185,7 @@ def test_rows_that_a_policy_hides_are_never_deleted(p):
     assert p.target.one("select count(*) from diary") == 2
 
 
+@pytest.mark.slow
 def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
     schema = (
         "create table t (id int primary key, day date); insert into t select g, current_date - g "
@@ -211,6 +213,7 @@ def test_the_schedule_mends_an_old_document_and_only_reports_a_foreign_row(p):
     assert min(gap.total_seconds() for (gap,) in gaps) > 0.5  # the two processes did not both run it
 
 
+@pytest.mark.slow
 def test_what_cannot_be_compared_or_mended_is_never_called_good(p):
     p.source(
         "create table knock (door int); create table nulls (k text primary key); "

@@ -24,6 +24,7 @@ def test_up_is_safe_to_repeat_and_env_prints_exports(stack):
     ]
 
 
+@pytest.mark.slow
 def test_without_a_stack_env_says_how_to_start_one_and_down_does_nothing(tmp_path):
     (tmp_path / "mine.txt").touch()
     assert "tieout stack up" in tieout("env", "--dir", tmp_path).stderr

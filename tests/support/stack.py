@@ -7,8 +7,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import psycopg
-
 from tieout.stack import jars
 from tieout.stack.local import Stack, free_port
 from tieout.stack.postgres import Postgres
@@ -29,19 +27,34 @@ class _OnOtherPostgres(Stack):
         self.source, self.target = _other_servers()
 
 
+class _Throwaway(Postgres):
+    """No test in `make test-fast` crashes a server, reads its log or tries a password, so those are made cheap."""
+
+    is_thrown_away = True  # so its databases need not be dropped
+
+    def prepare(self):
+        command = super().prepare()
+        (self.data / "pg_hba.conf").write_text("host all all 127.0.0.1/32 trust\n")
+        settings = (
+            "fsync=off",
+            "full_page_writes=off",
+            "wal_level=minimal",
+            "max_wal_senders=0",
+            "shared_buffers=64MB",
+        )
+        return [*command, *(f"--{setting}" for setting in settings)]
+
+
 class _PostgresAlone(Stack):
-    """For `make test-fast`. No test there crashes a server, so they need not wait for the disk."""
+    def _wire(self):
+        super()._wire()
+        self.source, self.target = (
+            _Throwaway(s.name, self.folder, s.port, "unused") for s in (self.source, self.target)
+        )
 
     @property
     def services(self):
         return [self.source, self.target]
-
-    def up(self):
-        super().up()
-        for server in self.services:
-            with psycopg.connect(server.dsn(), autocommit=True) as conn:
-                conn.execute("alter system set fsync = off")
-                conn.execute("select pg_reload_conf()")
 
 
 @contextlib.contextmanager

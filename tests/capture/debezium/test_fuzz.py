@@ -30,6 +30,8 @@ from tieout.model.messages import StoredRecord
 from tieout.pg import literals
 from tieout.pg.db import Database
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = envelope(
     {
         "amount": (typed("bytes", CONNECT + "Decimal", scale=2), unscaled(150)),
