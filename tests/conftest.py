@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +21,8 @@ from tests.support.registry import registry  # noqa: E402, F401
 from tests.support.servers import own_database  # noqa: E402, F401
 from tests.support.stack import other_postgres, running, turn  # noqa: E402
 from tieout.stack.local import Stack  # noqa: E402
+
+MEMORY = Path("/dev/shm")
 
 # Capture, set-up and the main job, which `make test-pg18` runs for a second time.
 ON_EVERY_POSTGRES = (
@@ -54,7 +57,8 @@ def is_fast(item):
 def pytest_configure(config):
     """Tests mostly wait, so several run at once. Their processes share one stack, which this one removes."""
     if not os.environ.get("TIEOUT_TEST_STACK"):
-        parent = tempfile.TemporaryDirectory(prefix="tieout-test-")
+        in_memory = config.getoption("fast") and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > 2e9
+        parent = tempfile.TemporaryDirectory(prefix="tieout-test-", dir=MEMORY if in_memory else None)
         Path(parent.name).chmod(0o755)
         folder = os.environ["TIEOUT_TEST_STACK"] = f"{parent.name}/stack"
         config.add_cleanup(parent.cleanup)

@@ -84,8 +84,6 @@ class Sql:
 
     def drop(self):
         self.disconnect()
-        if getattr(self.server, "is_thrown_away", False):
-            return
         with psycopg.connect(self.server.dsn(), autocommit=True) as conn:
             conn.execute(f"drop database if exists {quote(self.name)} with (force)")
 

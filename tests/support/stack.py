@@ -30,8 +30,6 @@ class _OnOtherPostgres(Stack):
 class _Throwaway(Postgres):
     """No test in `make test-fast` crashes a server, reads its log or tries a password, so those are made cheap."""
 
-    is_thrown_away = True  # so its databases need not be dropped
-
     def prepare(self):
         command = super().prepare()
         (self.data / "pg_hba.conf").write_text("host all all 127.0.0.1/32 trust\n")
