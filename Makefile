@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := ccfb55a
 
-.PHONY: demo test test-fast test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
+.PHONY: demo test test-fast test-outages test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
@@ -12,14 +12,19 @@ test: lint
 	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer
 	scripts/need 'command -v openssl' openssl
 	scripts/need 'command -v chromium' chromium
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal -m 'not (long or pg18 or disruptive)'
 
 test-fast: .venv/ready
 	$(BIN)/pytest --fast -n 2 --dist worksteal $(ARGS)
 
+test-outages: .venv/ready
+	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
+	scripts/need 'command -v openssl' openssl
+	$(BIN)/pytest -m 'disruptive and not long'
+
 test-harm: .venv/ready
 	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
-	$(BIN)/pytest -n 3 tests/harm
+	$(BIN)/pytest -n 3 --dist worksteal tests/harm
 
 test-pg18: .venv/ready
 	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer

@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 # Otherwise each of the many commands that the tests run would compile all of tieout again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# Under the tests' light load, Java's optimizing compiler takes more of the processor than it saves.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import pipeline as support  # noqa: E402
@@ -71,8 +73,6 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    # One that stops a service waits until all others have ended, so those tests go together, at the end.
-    items.sort(key=lambda item: item.get_closest_marker("disruptive") is not None)
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=[item for item in items if not is_fast(item)])
         items[:] = filter(is_fast, items)

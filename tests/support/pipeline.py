@@ -198,6 +198,10 @@ class Pipeline:
                 eventually(lambda: not load.pending(direction, target))  # noqa: B023
                 fence.wait(direction, target, beats.fence(source), expect_consumer=True)
 
+    def first_verdicts(self):
+        """A polled table is compared as soon as it is loaded, and that run would mend any damage that a test does."""
+        eventually(lambda: all(table.last and table.last.is_good for table in self.status().tables))
+
     def emit(self, *events):
         """Each event is (aggregate, key, type, payload). They share one transaction."""
         rows = json.dumps(

@@ -134,7 +134,7 @@ class Capture(Generic[S]):
             relation.shape = msgspec.structs.replace(relation.shape, columns=columns)
         return relation
 
-    def cannot_capture(self, source: Database, table: SourceTable) -> Iterable[str]:
+    def cannot_capture(self, table: SourceTable) -> Iterable[str]:
         """Why this table of a PostgreSQL source cannot be captured exactly. Set-up refuses it, and later it halts."""
         return ()
 

@@ -1,7 +1,5 @@
 """The configuration's tables, as the source's catalog or their topics' messages describe them."""
 
-from collections.abc import Iterator
-
 from tieout.capture.connector.streams import Stream
 from tieout.capture.patterns import expand, matches
 from tieout.capture.steps import SourceTable
@@ -72,7 +70,5 @@ def _require_distinct(clash: str, tables: list[SourceTable], identities: list[ob
             raise ConfigError(f"[tables.{seen[identity]}] and [tables.{table.name}] {clash}. Change or remove one.")
 
 
-def cannot_capture(direction: Direction, source: Database, tables: list[SourceTable]) -> Iterator[str]:
-    for table in tables:
-        if (capture := direction.capture_of(table.settings)).in_postgres(table.settings):
-            yield from capture.cannot_capture(source, table)
+def cannot_capture(direction: Direction, tables: list[SourceTable]) -> list[str]:
+    return [reason for table in tables for reason in direction.capture_of(table.settings).cannot_capture(table)]

@@ -83,7 +83,7 @@ class TableWatch:
     def _follow(self, source: Database, target: Database, replica: Replica) -> Table:
         old, capture = replica.spec, self._direction.capture_of(replica.spec.settings)
         relation = capture.relocate(source, old)
-        for reason in capture.cannot_capture(source, SourceTable(old.name, old.settings, relation)):
+        for reason in capture.cannot_capture(SourceTable(old.name, old.settings, relation)):
             raise Drift(reason)
         if (table := declared.replan(target, old, relation, old.shaped_at)) == old:
             return old

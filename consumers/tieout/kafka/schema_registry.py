@@ -88,8 +88,11 @@ class Registry:
                 raise BadMessage(f"{shown} has no {what}. Check that the producer uses this registry.") from None
             if status in (401, 403):
                 raise Outage(f"The registry at {shown} refuses us. Put user:password@ in registry.url.") from None
-            why = f"HTTP {status}" if status else summary(error)
-            raise Outage(f"The registry does not answer at {shown} as it should: {why}. Check registry.url.") from None
+            if status:
+                raise Outage(
+                    f"{shown} does not answer as a registry does (HTTP {status}). Check it, and registry.url."
+                ) from None
+            raise Outage(f"The registry does not answer at {shown}: {summary(error)}. Check registry.url.") from None
 
 
 def _avro_text(schema: "Schema") -> str:

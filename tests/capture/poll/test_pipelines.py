@@ -37,7 +37,7 @@ def test_mariadb_is_loaded_followed_repaired_and_cut_over(p, maria):
         lambda: p.target("select hstore_to_json(hstore(t)) from every_type t order by id"), [(e,) for e in expected]
     )
     eventually(lambda: len(notes(p)), 4)
-    eventually(lambda: all(table.last for table in p.status().tables))  # or that first run could mend the damage
+    p.first_verdicts()
     assert "secret" not in str(p.target("select to_json(docs) from docs"))
 
     with maria.connect() as slow:

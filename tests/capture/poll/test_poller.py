@@ -184,6 +184,7 @@ def test_a_source_of_the_users_own_needs_only_a_scan_and_a_failed_one_deletes_no
     rates.write_text('[{"code": "a", "rate": 1.5, "active": true}, {"code": "b", "rate": null, "active": false}]')
     polled(p, '[tables.rates]\ncapture = "poll"\nsource = "own:Rates"\ninterval = "200ms"', source=False).start()
     eventually(lambda: p.target.texts("rates"), ["(a,1.50,t)", "(b,,f)"])
+    p.first_verdicts()
     for content, complaint in (
         ("[", "JSONDecodeError"),
         ("[]", "lacks 2 rows"),

@@ -29,7 +29,7 @@ class LogCapture(InstalledCapture[LogSettings], EnvelopeCapture[LogSettings]):
     settings_type = LogSettings
     follows_from_end = True
 
-    def cannot_capture(self, source: Database, table: SourceTable) -> Iterator[str]:
+    def cannot_capture(self, table: SourceTable) -> Iterator[str]:
         name, settings, relation = table.name, table.settings, table.relation
         from tieout.capture.debezium.postgres import unsupported
 

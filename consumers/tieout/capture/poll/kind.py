@@ -14,7 +14,7 @@ from tieout.capture.base import Capture, Polling
 from tieout.capture.poll import findings
 from tieout.capture.poll.poller import WORKERS, Poller
 from tieout.capture.sql.postgres import PostgresSource
-from tieout.capture.steps import SourceTable
+from tieout.capture.steps import SetUp, SourceTable
 from tieout.config.kinds import PollSettings
 from tieout.config.user_code import blaming, load_object
 from tieout.model.errors import ConfigError, TieoutError
@@ -47,11 +47,20 @@ class PollCapture(Capture[PollSettings]):
     def locate(self, source: Database, name: str, settings: PollSettings) -> Relation:
         return catalog.require(source, name, views=True)
 
-    def cannot_capture(self, source: Database, table: SourceTable) -> Iterable[str]:
-        reader = PostgresSource(table.name, table.settings, source, table.shape)
-        reader.key = mapping.source_side(table.name, table.settings, table.relation)[1]
-        reader.describe()  # which raises if the cursor is wrong
-        return ()
+    def _check_cursors(self, source: Database, tables: list[SourceTable]) -> None:
+        for table in (table for table in self.own(tables) if not table.settings.has_own_source):
+            reader = PostgresSource(table.name, table.settings, source, table.shape)
+            reader.key = mapping.source_side(table.name, table.settings, table.relation)[1]
+            reader.describe()
+
+    def check(self, setup: SetUp) -> None:
+        super().check(setup)
+        if setup.source:
+            self._check_cursors(setup.source, setup.tables)
+
+    def examine_source(self, source: Database, tables: list[SourceTable]) -> Findings:
+        self._check_cursors(source, tables)
+        return iter(())
 
     def describe(self, target: Database, name: str, settings: PollSettings, known: Replica | None) -> Relation:
         if settings.capture != "file":

@@ -79,7 +79,6 @@ def register(direction: Direction, source: Database, target: Database) -> dict[s
         direction = _with_tables(config, [name for name in common if name not in unfit])
     tables = describe.everything(direction, source, target)
     shapes = [table.shape for table in tables]
-    refuse(describe.cannot_capture(direction, source, tables))
     refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
         replicas.sync(direction, source if config.source else None, target, tables, unfit=unfit)

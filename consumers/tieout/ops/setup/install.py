@@ -93,7 +93,7 @@ class Setup:
         given.tables = describe.everything(direction, source, target) if target else []
         if source:
             refuse(requirements.source_for_reading(source, [table.shape for table in given.tables]))
-            refuse(describe.cannot_capture(direction, source, given.tables))
+            refuse(describe.cannot_capture(direction, given.tables))
         names = [table.name for table in given.tables]
         for name in set(self.adopt) - set(names):
             raise ConfigError(f"--adopt names {name!r}, which is not in [tables].{nearest(name, names)}")

@@ -74,7 +74,7 @@ def _source(direction: Direction) -> Findings:
     with source_of(direction.config) as source:
         tables = describe.from_source(direction, source)
         yield from as_problems(requirements.source_for_reading(source, [table.shape for table in tables]))
-        yield from as_problems(describe.cannot_capture(direction, source, tables))
+        yield from as_problems(describe.cannot_capture(direction, tables))
         for capture in direction.captures:
             yield from capture.examine_source(source, tables)
 
