@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,3 +60,11 @@ def test_every_file_that_the_architecture_page_names_exists():
     named = set(re.findall(r"`([\w/]+(?:\.py|\.sql|\.html|/))`", page.read_text()))
     assert len(named) > 30
     assert [name for name in named if not ((ROOT / name).exists() or (ROOT.parents[1] / name).exists())] == []
+
+
+def test_importing_tieout_and_its_help_load_no_driver():
+    probe = (
+        "import sys, tieout.cli; print(*{'psycopg', 'confluent_kafka', 'opentelemetry', 'httpx', 'rich'} & "
+        "set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == ""

@@ -50,6 +50,10 @@ class JournalCapture(Capture[JournalSettings]):
     name = "journal"
     settings_type = JournalSettings
 
+    def __init__(self, direction):
+        super().__init__(direction)
+        self.sent = {}
+
     def reader(self, name, settings):
         return JournalRows(settings)
 
@@ -58,13 +62,12 @@ class JournalCapture(Capture[JournalSettings]):
             yield Job("journal", lambda _, target: self.flush(target, (), stop), every=0.1, lock="journal", feeds=True)
 
     def flush(self, target, replicas, stop):
-        """A line's number is its version, so sending it again does no harm."""
-        if not hasattr(self, "publisher"):
-            self.publisher = Publisher(self.config)
+        """A line's number is its version, so sending it again after a restart does no harm."""
         for name, settings in self.sections.items():
-            self.publisher.publish(
-                self.record(name, number, *entry) for number, entry in enumerate(entries(settings), 1)
-            )
+            lines = list(enumerate(entries(settings), 1))
+            if news := lines[self.sent.get(name, 0) :]:
+                Publisher(self.config).publish(self.record(name, number, *entry) for number, entry in news)
+                self.sent[name] = len(lines)
 
     def record(self, name, version, id, note):
         image = msgspec.Raw(msgspec.json.encode(None if note is None else {"id": str(id), "note": note}))

@@ -46,7 +46,7 @@ def eventually(probe, expected=True, seconds=60):
         if (bool(found) if expected is True else found) == expected:
             return found
         assert time.monotonic() < deadline, f"after {seconds} s it was {found!r}, not {expected!r}"
-        time.sleep(0.05)
+        time.sleep(min(0.05 + (seconds - (deadline - time.monotonic())) / 10, 0.5))  # some probes are not cheap
 
 
 class Sql:

@@ -92,7 +92,7 @@ def test_odata_is_loaded_followed_and_repaired_and_its_outage_deletes_nothing(p,
     docs.put(id=1, note="edited")
     eventually(lambda: notes(p)[1], "edited")
 
-    eventually(lambda: p.status().tables[0].verdict)  # or the first scheduled run could repair what follows
+    p.first_verdicts()
     docs.delete(2)
     docs.put(id=3, note="quiet", updated_at=past)
     odata.intercept = lambda path: "id gt 4L" in path and (200, {"Content-Type": "text/html"}, b"<p>Sign in")

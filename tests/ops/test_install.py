@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_demo_runs_from_a_git_url_outside_the_checkout(stack, tmp_path):
@@ -43,11 +43,3 @@ def test_the_demo_runs_from_a_git_url_outside_the_checkout(stack, tmp_path):
     assert "kill -9" in demo.stdout
     assert "3 repaired" in demo.stdout
     assert "The books tie out" in demo.stdout
-
-
-def test_importing_tieout_and_its_help_load_no_driver():
-    probe = (
-        "import sys, tieout.cli; print(*{'psycopg', 'confluent_kafka', 'opentelemetry', 'httpx', 'rich'} & "
-        "set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == ""
