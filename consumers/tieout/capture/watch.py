@@ -93,9 +93,8 @@ class TableWatch:
             report_new_columns(table.name, added)
         with target.transaction():
             registry.lock(target, [table.name], [table.name])
-            if (
-                now := registry.find(target, table.name)
-            ) and now.revision == replica.revision:  # set-up has not changed it meanwhile
+            now = registry.find(target, table.name)
+            if now and now.revision == replica.revision:  # set-up has not changed it meanwhile
                 registry.save(target, table, replica)
                 state.lift(target, table_stream(table.name))
         return table

@@ -79,11 +79,8 @@ class Pipeline:
                 with target_of(self.config) as target:
                     notify.tell_once(self.config, target, now)
             for sink in now.activity.sinks:
-                now.add(
-                    "sink",
-                    sink.sink,
-                    f"The sink {sink.sink} has {counted(sink.calls, 'call')} left. {sink.error or ''}",
-                )
+                left = f"The sink {sink.sink} has {counted(sink.calls, 'call')} left."
+                now.add("sink", sink.sink, f"{left} {sink.error or ''}")
             return [problem for problem in now.problems if problem.code != "connect"]  # all that was sent has arrived
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
@@ -218,9 +215,9 @@ class Pipeline:
             seen, number = take_snapshot(source), beats.fence(source)
         if config.foreign_topics:  # what the source has now takes a moment to reach them, and no marker says when
             self.stop.wait(duration(config.reconcile.settle).total_seconds())
-        for replica in registry.read(target).values():
+        for replica in (replica for replica in registry.read(target).values() if replica.is_applied):
             with contextlib.suppress(fence.NotPassed):  # status says why
-                direction.capture_of(replica.spec.settings).flush(target, [replica] * replica.is_applied, self.stop)
+                direction.capture_of(replica.spec.settings).flush(target, [replica], self.stop)
         ends = fence.ends_of(config, direction.unmarked_topics)
         fence.wait(direction, target, number, self.stop, subscriptions=True, ends=ends, expect_consumer=True)
         self.consumer.release_all()

@@ -10,7 +10,7 @@ from typing import Self
 
 import psycopg
 
-from tieout.model.errors import Halt, TieoutError
+from tieout.model.errors import Halt, StandingHalt, TieoutError
 from tieout.model.retry import summary
 from tieout.pg.db import Database, target_of
 from tieout.pipeline.direction import Direction
@@ -76,10 +76,12 @@ class Supervisor:
     def _record(self, direction: Direction, ended: Ended, threads: list[threading.Thread]) -> None:
         """In a thread of its own, so that a target which hangs holds up no job that can do without it."""
         written: Ended = {}
+        stopping = False
         with target_of(direction.config) as target:
-            while any(thread.is_alive() for thread in threads):
-                for thread in threads if self._stop.wait(_RECORD_SECONDS) else ():
-                    thread.join()
+            while not stopping:
+                if stopping := self._stop.wait(_RECORD_SECONDS):
+                    for thread in threads:
+                        thread.join()
                 latest, now = dict(ended), time.monotonic()
                 news = [(name, now - at, error) for (name, _), (at, error) in latest.items() - written.items()]
                 try:
@@ -91,12 +93,14 @@ class Supervisor:
 
 
 def _run_once(job: Job, source: Database, target: Database) -> bool:
-    """Returns false if another process has the job."""
+    """Returns false if another process has the job, or if the pipeline was halted already."""
     try:
         with target.locked(job.lock, wait=False) if job.lock else nullcontext(True) as ours:
             if ours:
                 job.run(source, target)
             return ours
+    except StandingHalt:
+        return False
     except Halt as halt:
         state.record(target, halt)
         raise

@@ -134,10 +134,8 @@ class Setup:
         for step in steps:
             report(step)
         tables = [replica.spec for replica in registry.read(target).values()]
-        for table in tables:
-            if table.settings.exclude and (
-                count := self.direction.capture_of(table.settings).purge_excluded(target, table)
-            ):
+        for table in (table for table in tables if table.settings.exclude):
+            if count := self.direction.capture_of(table.settings).purge_excluded(target, table):
                 report(f"take the excluded columns of {table.name} out of {counted(count, 'stored message')}")
         sourceless = [
             table for table in tables if table.name in before and table.source.origin in ("messages", "replica")
