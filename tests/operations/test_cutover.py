@@ -68,5 +68,6 @@ def test_a_group_is_cut_over_only_when_quiet_whole_and_clean_and_can_be_taken_ba
 
     assert "only one of them" in p.cli("cutover", "sales_a", "--undo", "--check", "--yes", status=2)
     assert "not cut over" in p.cli("cutover", "stock", "--undo", "--yes")
+    assert "master of sales_a, sales_b again" in p.cli("cutover", "s*", "--undo", status=2)
     p.cli("cutover", "sales_a", "--undo", "--yes")
     eventually(lambda: p.target.one("select n from sales_a where id = 2"), 5)

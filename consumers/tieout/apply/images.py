@@ -138,8 +138,7 @@ def _fillable(table: Table, change: Change, image: Image) -> Columns:
     if not _may_lack(table, change):
         raise Drift(
             f"Changes to {table.name} no longer have the column {', '.join(sorted(absent))}: "
-            "it was dropped or renamed. "
-            f"Do the same to {table.target}, or mend `columns`, and run: tieout setup"
+            f"it was dropped or renamed. Do the same to {table.target}, or mend `columns`, and run: tieout setup"
         )
     if needed := absent & set(table.inputs(table.target_key)):
         raise BadMessage(f"The change lacks the column {needed.pop()}, which the key or `where` needs")

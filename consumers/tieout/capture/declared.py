@@ -29,8 +29,7 @@ def table(direction: Direction, source: Database, target: Database, stored: Tabl
     ):
         raise ConfigError(
             f"The {target.side}'s record of [tables.{stored.name}] is not what this process's tieout.toml says, "
-            f"so the {source.side} "
-            "is not read for it. Give every consumer the same file, and run: tieout setup"
+            f"so the {source.side} is not read for it. Give every consumer the same file, and run: tieout setup"
         )
     return replan(target, stored, capture.relocate(source, stored), stored.shaped_at) if in_postgres else stored
 

@@ -52,8 +52,7 @@ def loop(config: Config, source: Database, target: Database, table: Table) -> st
             return (
                 f"The pipeline {claim.pipeline} copies {table.target} the opposite way, so this would overwrite its "
                 f"source. Check that {source.side}.dsn and {target.side}.dsn are not swapped. If they are right, "
-                "cut the table over "
-                "in that pipeline first, or take it out."
+                "cut the table over in that pipeline first, or take it out."
             )
     return None
 

@@ -35,8 +35,8 @@ def of_streaming(config: Config, source: Database) -> Iterator[str]:
     for slot in slots.absent_standbys(source):
         yield (
             f"The {source.side}'s synchronized_standby_slots names {slot}, which no standby is reading, "
-            "and PostgreSQL sends "
-            "the connector nothing that this slot has not confirmed. Start that standby, or take it out of the setting."
+            "and PostgreSQL sends the connector nothing that this slot has not confirmed. "
+            "Start that standby, or take it out of the setting."
         )
 
 

@@ -74,6 +74,5 @@ def verify(direction: Direction, cluster: Cluster, target: Database) -> None:
         if not start <= row.next_offset <= end:
             raise Gap(
                 f"The {target.side} needs offset {row.next_offset} of {row.topic}[{row.partition}], "
-                f"and Kafka has {start} to "
-                f"{end}: messages expired or were lost. {HEAL}"
+                f"and Kafka has {start} to {end}: messages expired or were lost. {HEAL}"
             )

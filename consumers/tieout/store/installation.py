@@ -27,9 +27,8 @@ class Captured(msgspec.Struct):
 
 
 def kept_and_own(settings: Settings, shape: Shape) -> tuple[list[str] | None, list[str] | None]:
-    return shape.names if settings.exclude or settings.owners else None, settings.owned(
-        "source"
-    ) if settings.owners else None
+    kept = shape.names if settings.exclude or settings.owners else None
+    return kept, settings.owned("source") if settings.owners else None
 
 
 class Health(msgspec.Struct):

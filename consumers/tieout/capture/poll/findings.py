@@ -52,8 +52,8 @@ def cursor_warnings(
     if poll.lateness > duration(settings.overlap).total_seconds() / 2:
         yield (
             f"A row of {name} has shown up {poll.lateness:,.0f} s after its stamp, "
-            f"and `overlap` is {settings.overlap}. "
-            "One that is later than that is missed until reconciliation. Raise it."
+            f"and `overlap` is {settings.overlap}. One that is later than that is missed until reconciliation. "
+            "Raise it."
         )
     if (last := verdicts.last(target, name)) and last.missing + last.changed:
         yield (

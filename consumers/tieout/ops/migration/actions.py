@@ -5,7 +5,8 @@ from contextlib import closing
 from tieout.model.errors import ConfigError, counted
 from tieout.model.times import duration
 from tieout.ops.migration import cutover
-from tieout.ops.operations import Action, Operations, Outcome
+from tieout.ops.operations import Action, Operations, Outcome, Preview
+from tieout.pg.db import target_of
 
 
 class CutOver(Action, frozen=True):
@@ -31,9 +32,14 @@ class CutOver(Action, frozen=True):
 
 
 class UndoCutover(Action, frozen=True):
-    title = "Make the source the master again, losing whatever only the target has?"
+    title = "Undo a cutover"
     asks = True
     patterns: tuple[str, ...]
+
+    def plan(self, operations: Operations) -> Preview:
+        with target_of(operations.config) as target:
+            names = ", ".join(cutover.undoable(target, self.patterns) or self.patterns)
+        return Preview([f"Make the source the master of {names} again, losing whatever only the target has?"])
 
     def apply(self, operations: Operations) -> Outcome:
         undone = cutover.undo(operations.config, self.patterns)

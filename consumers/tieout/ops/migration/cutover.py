@@ -216,16 +216,26 @@ def _sequences(db: Database, shape: Shape) -> list[_Sequence]:
     return db.structs(_Sequence, _SEQUENCES, catalog.qualified(shape))
 
 
+def _known(target: Database) -> dict[str, Replica]:
+    if not target.exists() and cutovers.names(target):  # a cutover outlasts a teardown
+        return {}
+    state.read(target)
+    return registry.read(target)
+
+
+def undoable(target: Database, patterns: Sequence[str]) -> list[str]:
+    """Those of the tables that are cut over."""
+    known = _known(target)
+    cut = {*cutovers.names(target), *(name for name, replica in known.items() if replica.cut_at)}
+    return [name for name in choose(sorted({*known, *cut}), patterns) if name in cut]
+
+
 def undo(config: Config, patterns: Sequence[str]) -> list[str]:
     """Make the source the master again. The reconciliation that follows overwrites what only the target has."""
     with target_of(config) as target, target.transaction():
-        known: dict[str, Replica] = {}
-        if target.exists() or not cutovers.names(target):  # a cutover outlasts a teardown
-            state.read(target)
+        known, names = _known(target), undoable(target, patterns)
+        if target.exists():
             cutovers.keep(target)
-            known = registry.read(target)
-        cut = cutovers.names(target)
-        names = [name for name in choose(sorted({*known, *cut}), patterns) if name in cut]
         cutovers.forget(target, names)
         if target.exists():
             registry.lock(target, names, names)

@@ -78,6 +78,5 @@ def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str
     sizes = source.column("select pg_size_pretty(unnest($1::bigint[]))", [replica, ledger, million])
     return (
         f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the {config.sides.target}, "
-        "and in the "
-        f"{source.side} {sizes[2]} for each million changes, which stay {config.keep.changelog}"
+        f"and in the {source.side} {sizes[2]} for each million changes, which stay {config.keep.changelog}"
     )
