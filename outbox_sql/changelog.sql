@@ -217,6 +217,7 @@ end $$;
 
 -- The tables that have our triggers. A comment on one trigger says how, and follows the table through a rename.
 -- `storage` changes with whatever alters rows and fires no trigger: a column, a rewrite, a partition, a disabled trigger.
+-- It has each column's xmin, since an edit to a two-way field is missed while the column has another name.
 create or replace view captured as
 select t.tgrelid::regclass as source, note ->> 'table' as table_name, note ->> 'arguments' as arguments,
        note -> 'key' as key, note -> 'kept' as kept, family.*, note -> 'own' as own
@@ -224,7 +225,7 @@ from (select slot, t.tgrelid, obj_description(t.oid, 'pg_trigger')::json as note
       from pipeline join pg_trigger t on t.tgname = slot || '_insert' and t.tgparentid = 0 offset 0) as t, lateral (
     select coalesce(bool_and(own.tgenabled = 'A') and count(*) filter (where part.oid = t.tgrelid) = 4, false) as firing,
            md5(string_agg(concat_ws(':', part.oid, part.relfilenode, own.xmin), ',' order by part.oid, own.oid)
-               || (select string_agg(concat_ws(':', attname, atttypid, atttypmod), ',' order by attnum)
+               || (select string_agg(concat_ws(':', attname, atttypid, atttypmod, xmin), ',' order by attnum)
                    from pg_attribute where attrelid = t.tgrelid and attnum > 0)) as storage
     from pg_class part
     left join pg_trigger own on own.tgrelid = part.oid and own.tgname::text = any (

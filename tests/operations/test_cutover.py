@@ -1,5 +1,3 @@
-import threading
-
 from tests.support.pipeline import eventually
 
 SCHEMA = """create table sales_a (id serial primary key, n int);
@@ -22,21 +20,9 @@ def test_a_group_is_cut_over_only_when_quiet_whole_and_clean_and_can_be_taken_ba
     with p.source.connect() as conn:
         conn.execute("insert into sales_a (n) values (3)")
         assert "An open transaction" in p.cli("cutover", "sales_*", status=1)
-    stop = threading.Event()
-
-    def write():
-        with p.source.connect(autocommit=True) as conn:
-            while not stop.wait(0.05):
-                conn.execute("update sales_b set n = n + 1; insert into stock select count(*) from stock")
-
-    writer = threading.Thread(target=write)
-    writer.start()
-    try:
+    with p.source.writing("update sales_b set n = n + 1; insert into stock select count(*) from stock"):
         assert "Ready" in p.cli("cutover", "sales_*", "--check")
         assert "Stop its writers first" in p.cli("cutover", "sales_*", status=1)
-    finally:
-        stop.set()
-        writer.join()
     p.source("update sales_a set n = -1 where id = 1")
     assert "dead letters" in p.cli("cutover", "sales_*", status=1)
     p.source("update sales_a set n = 1 where id = 1")

@@ -7,7 +7,9 @@ import secrets
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psycopg
@@ -72,6 +74,24 @@ class Sql:
 
     def connect(self, **options):
         return psycopg.connect(self.dsn, **options)
+
+    @contextlib.contextmanager
+    def writing(self, statement):
+        """Run a statement about fifty times a second while the block runs."""
+        stop = threading.Event()
+
+        def write():
+            with self.connect(autocommit=True) as conn:
+                while not stop.wait(0.02):
+                    conn.execute(statement)
+
+        with ThreadPoolExecutor(1) as pool:
+            writer = pool.submit(write)
+            try:
+                yield
+            finally:
+                stop.set()
+                writer.result()
 
     def texts(self, table):
         """Every row as PostgreSQL prints it, under settings that lose nothing."""

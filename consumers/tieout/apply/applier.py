@@ -150,7 +150,9 @@ class Applier:
         tables = {name for name in batch.tables if "\0" not in name}
         self.lock(tx, tables, tables if exclusive else batch.needed_alone & tables)
         for name in sorted(tx.floors.keys() & self.projections.keys()):
-            self.direction.capture_of(self.replicas[name].spec.settings).settle_versions(tx, self.replicas[name], batch)
+            table = self.replicas[name].spec
+            batch.drop_other_topics(name, self.direction.topic_of(table))
+            self.direction.capture_of(table.settings).settle_versions(tx, self.replicas[name], batch)
         for unreadable in batch.unreadable:
             if isinstance(unreadable.error, Drift):
                 tx.halt(unreadable.stream, str(unreadable.error))
@@ -160,10 +162,10 @@ class Applier:
         for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
             tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
         for truncate in batch.truncates:
-            if writer := self._writer(tx, batch, [truncate]):
+            if writer := self._writer(tx, [truncate]):
                 writer.truncate(truncate)
         for name, changes in sorted(batch.changes.items()):
-            if writer := self._writer(tx, batch, changes):
+            if writer := self._writer(tx, changes):
                 writer.apply(changes, batch.prepared.get(name))
         if self._handle:
             self._handle(tx, batch)
@@ -175,18 +177,13 @@ class Applier:
         if self.config.keep.messages and tx.is_first_try:
             archive.add(tx.db, [*itertools.chain(*batch.changes.values()), *batch.truncates, *batch.events])
 
-    def _writer(self, tx: Transaction, batch: Batch, changes: list[Change]) -> ReplicaWriter | None:
+    def _writer(self, tx: Transaction, changes: list[Change]) -> ReplicaWriter | None:
         name = changes[0].table
         if name not in tx.floors:
             for change in changes:
                 tx.fail(dead_letter(change, BadMessage("The table is not set up. Run: tieout setup")))
             return None
-        replica = self.replicas[name]
-        # It may have been captured in another way before, and the last of those changes may still come.
-        own = self.direction.topic_of(replica.spec)
-        if former := {capture.shared_topic for capture in self.direction.captures} & batch.topics - {own}:
-            changes[:] = [c for c in changes if c.record is None or c.record.topic() not in former]
-        return self.writer(tx, name) if changes and not replica.removed else None
+        return None if self.replicas[name].removed else self.writer(tx, name)
 
     def writer(self, tx: Transaction, name: str) -> ReplicaWriter:
         """For a table that `tx` has locked."""

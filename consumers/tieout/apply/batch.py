@@ -85,6 +85,19 @@ class Batch:
     def topics(self) -> set[str]:
         return {step.topic for step in self.steps} or {m.record.topic() for m in self.messages if m.record}
 
+    def drop_other_topics(self, table: str, topic: str) -> None:
+        """After a table's capture is exchanged, the old one's last changes still come. Their versions mean nothing."""
+        if not (others := self.topics - {topic, ""}):
+            return
+        self.truncates = [t for t in self.truncates if t.table != table or t.record.topic() not in others]
+        offered = self.changes.get(table, [])
+        kept = [change for change in offered if change.record is None or change.record.topic() not in others]
+        if len(kept) < len(offered):
+            self.prepared.pop(table, None)
+            self.changes[table] = kept
+            if not kept:
+                del self.changes[table]
+
     def ends(self) -> dict[Partition, int]:
         return {(step.topic, step.partition): step.end for step in self.steps}
 

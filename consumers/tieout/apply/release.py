@@ -7,7 +7,8 @@ from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.model.errors import Halt
-from tieout.store import held
+from tieout.model.messages import table_stream
+from tieout.store import held, registry
 from tieout.telemetry.traces import Tracer
 
 LOCK = "release"  # one releaser at a time keeps each key's order
@@ -62,7 +63,9 @@ class Releaser:
                 batch = Batch(self._applier.decode(records))
                 tx.trace = self._tracer.batch(batch.messages)
                 self._applier.write(tx, batch)
-                held.finish_release(tx.db, records)
+                edited = held.finish_release(tx.db, records)
+                for name in (name for name in batch.tables if table_stream(name) in edited):
+                    registry.mark_unverified(tx.db, name, "an edited change was replayed")
                 last = records[-1].held.id
 
         tx = self._applier.transact("release", work)

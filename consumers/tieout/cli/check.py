@@ -100,5 +100,5 @@ def explain(
     from tieout.cli import reports
     from tieout.ops.status import explain
 
-    found = explain.explain(load(config), table, key)
-    print_json(found) if json else reports.explanation(found)
+    found = explain.explain(direction := load(config), table, key)
+    print_json(found) if json else reports.explanation(found, direction.config)

@@ -84,10 +84,8 @@ def list_(
             for one in lines
         ]
         print_table(["id", "state", "stream", "key", "type", "error"], rows)
-        say(
-            f"\n{len(lines):,} of {sum(group.count for group in groups):,} shown. Next: tieout dlq show ID, "
-            "or tieout dlq replay --all"
-        )
+        total, dlq = sum(group.count for group in groups), f"{direction.config.command} dlq"
+        say(f"\n{len(lines):,} of {total:,} shown. Next: {dlq} show ID, or {dlq} replay --all")
     if not json and direction.back:
         say("The way back has a list of its own: tieout --back dlq list")
     finish(not groups)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tieout.cli.common import print_table, say
+from tieout.config import Config
 from tieout.model.errors import counted
 from tieout.model.messages import key_text, split_log_version
 from tieout.model.times import ago, span
@@ -180,7 +181,7 @@ def _version(version: int) -> str:
     return f"version {version}" if version < 1 << 63 else f"log position {split_log_version(version)[0]}"
 
 
-def explanation(found: Explanation) -> None:
+def explanation(found: Explanation, config: Config) -> None:
     logged = found.changelog[0] if found.changelog else None
 
     def cell(image: Image | None, name: str) -> str:
@@ -216,8 +217,8 @@ def explanation(found: Explanation) -> None:
         [name, *(cell(image, name) for image in images), "", ""] for name in names if name not in found.mapping.values()
     ]
     say(f"{found.table} {key_text(found.key)}")
-    print_table(["column", "source", "changelog", "ledger", "replica", ""], rows)
+    print_table(["column", config.sides.source, "changelog", "ledger", "replica", ""], rows)
     for one in found.changelog:
         say(f"  changelog: {entry(one)}, {one.at:%Y-%m-%d %H:%M:%S %Z}, event_id {one.event_id}")
     for line in found.held:
-        say(f"  held: message {line.id} is {line.state}. See: tieout dlq show {line.id}")
+        say(f"  held: message {line.id} is {line.state}. See: {config.command} dlq show {line.id}")

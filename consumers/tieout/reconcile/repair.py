@@ -71,7 +71,10 @@ class Repairer:
                 begun = repairs.begin(tx.db, self._replica, self._run, list(still), kinds, stamps)
                 ids = dict(zip(still, begun, strict=True))
                 self._applier.write(tx, Batch([change for _, change in still.values()]))
-                failed = [ids.pop(hold.message.key) for hold in tx.holds if isinstance(hold.message, Change)]
+                refused = [hold.message.key for hold in tx.holds if isinstance(hold.message, Change)]
+                for key in refused:
+                    ledger.put_back(tx.db, key, still[key][0].version)
+                failed = [ids.pop(key) for key in refused]
                 repairs.finish(tx.db, self._replica, list(ids.values()), failed)
                 present = {key: one.kind != "extra" for key, (one, _) in still.items()}
                 self._applier.direction.capture_of(self._table.settings).note_repairs(tx.db, self._replica, present)

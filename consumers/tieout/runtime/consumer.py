@@ -196,7 +196,8 @@ class Consumer:
         """Returns whether what has been read ahead was decoded for tables that have changed, and must be read again."""
         if topics is None:
             return False
-        self._decoders = self.direction.decoders(self._applier.replicas.values())
+        # The old decoders stay, since records of a topic that we leave can come until the rebalance.
+        self._decoders = {**self._decoders, **self.direction.decoders(self._applier.replicas.values())}
         self._reader.subscribe(topics)
         if self._decoders:
             self._reader.placed = False

@@ -135,9 +135,12 @@ def take_releasable(db: Database, after: int, rows: int, size: int) -> list[Stor
     return [stored_record(row[4:], HeldAs(row[0], *row[2:4])) for row in sorted(taken, key=lambda row: row[0])]
 
 
-def finish_release(db: Database, records: Sequence[StoredRecord]) -> None:
-    ids = array([record.held.id for record in records])
-    db.run("delete from @.held where id = any ($1::bigint[]) and state = 'releasing'", ids)
+def finish_release(db: Database, records: Sequence[StoredRecord]) -> set[str]:
+    """Returns the streams in which a message that a person had edited was applied."""
+    delete = "delete from @.held where id = any ($1::bigint[]) and state = 'releasing'"
+    edited = f"""with gone as ({delete} returning stream, original_value is not null as edited)
+                 select stream from gone where edited"""
+    return set(db.column(edited, array([record.held.id for record in records])))
 
 
 def any_in_line(db: Database) -> bool:

@@ -209,6 +209,15 @@ class Ledger:
             *self.key_arrays(keys),
         )
 
+    def put_back(self, db: Database, key: Sequence[str], version: int | None) -> None:
+        """After a repair that the replica refused, so that a dead letter of this key can still be replayed."""
+        if version is None:
+            self.remove(db, [key])
+            return
+        stamp = f"version = ${len(self.keys) + 1}::text::{self.version_type}, event_id = null"
+        update = f"update {self.name} l set {stamp} from (select {self.key_rows}) s where {self.same_key}"
+        db.run(update, *self.key_arrays([key]), str(version))
+
     def remove(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
         db.run(
             f"delete from {self.name} l using (select {self.key_rows}) s where {self.same_key}", *self.key_arrays(keys)

@@ -84,7 +84,7 @@ class LogCapture(InstalledCapture[LogSettings], EnvelopeCapture[LogSettings]):
         return [self.own_topic(replica.spec) for replica in registry.with_capture(target, self.name)] if target else []
 
     def jobs(self, stop: threading.Event) -> Iterable[Job]:
-        return [Job("publication", self.stand_aside, every=2)] if self.sections else []
+        return [Job("publication", self.stand_aside, every=2)] if self.config.installs else []  # set-up may add a table
 
     def stand_aside(self, source: Database, target: Database) -> None:
         """Let go of each table whose writes fail because we publish it, and then halt it: the target may be away."""

@@ -77,8 +77,10 @@ class Poller:
         except Exception as failure:
             if target.conn.closed or self.stop.is_set():
                 raise
+            if (poll := polls.read(target).get(table_id)) is None:  # set-up has just ended its polling
+                return
             error = str(failure) if isinstance(failure, TieoutError) else summary(failure)
-            if error != polls.read(target)[table_id].error:
+            if error != poll.error:
                 log.warning("%s cannot be polled: %s", replica.name, error)
             if self.config.source:
                 source.close()
