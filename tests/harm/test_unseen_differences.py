@@ -15,7 +15,7 @@ TABLE = "create table t (id int primary key, city text)"
 @pytest.mark.parametrize("topic", ["polled", "wal.public.t"])
 def test_the_last_changes_of_an_earlier_capture_are_dropped(p, direct, topic):
     p.source(f"{TABLE}; insert into t values (1, 'a'), (2, 'a')")
-    direct.setup("[tables.t]")
+    direct.setup("[tables.t]").applier.refresh()  # so that the batch is prepared ahead of its transaction
     p.source("update t set city = 'b' where id = 1")
     head = f'"v":1,"table":"t","version":{log_version(9, 0, 0)}'
     values = [

@@ -74,9 +74,10 @@ class TableWatch:
                 self._sound[replica.name], followed[replica.name] = (replica.revision, digests), replica
             except (Drift, ConfigError) as drift:
                 stream = table_stream(replica.name)
+                cause = str(drift) if "tieout setup" in str(drift) else f"{drift} Then run: tieout setup"
                 if not any(halt.stream == stream for halt in state.halts(target)):
-                    log.error("Halted %s: %s", stream, drift)
-                state.halt(target, stream, str(drift))
+                    log.error("Halted %s: %s", stream, cause)
+                state.halt(target, stream, cause)
         for name, signature in signatures(self._direction, source, followed.values()).items():
             registry.note_storage(target, followed[name], signature.storage)
 

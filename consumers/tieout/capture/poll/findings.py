@@ -34,7 +34,8 @@ def poll_problems(poll: Polling, *, consuming: bool) -> Iterator[Problem]:
         cause = f"{name} has had no news for {poll.silence:,.0f} s, and some is expected every {poll.expect}."
         yield Problem("silent", name, cause, "Check its source, or raise `expect`.")
     elif poll.overdue:
-        remedy = "See the consumers' logs." if consuming else "Start a consumer with: tieout run"
+        running = "See the consumers' logs. Restart any that started before the first polled table was added."
+        remedy = running if consuming else "Start a consumer with: tieout run"
         yield Problem("silent", name, f"{name} has not been polled for {poll.age:,.0f} s.", remedy)
     if count := poll.withheld_deletes:
         cause = (
