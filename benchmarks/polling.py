@@ -6,6 +6,7 @@ import threading
 from benchmarks import measure, workload
 from tests.support.pipeline import KAFKA
 from tieout import plan
+from tieout.capture.poll import poller
 from tieout.capture.trigger.relay import Relay
 from tieout.config.kinds import PollSettings
 from tieout.pg.db import source_of, target_of
@@ -39,7 +40,7 @@ def run(bench):
             assert published(relayed, "changes") - before >= rows
             return {"the relay, rows/s": rows / seconds}
 
-        def poller():
+        def poll():
             before, config = published(polled, "polled"), polled.config
             polled.target(
                 f"truncate {polled.state}.sent; update {polled.state}.polls set cursor = null, due_at = now()"
@@ -53,7 +54,7 @@ def run(bench):
             assert published(polled, "polled") - before == rows
             return {"a poller, rows/s": rows / seconds}
 
-        found = bench.interleave([relay, poller])
+        found = bench.interleave([relay, poll])
         with source_of(polled.config) as source, target_of(polled.config) as target:
             reader = polled.direction.capture_of(PollSettings()).open(registry.require(target, "docs").spec, source)
             cursor = polled.target.one(f"select cursor::json from {polled.state}.polls")
