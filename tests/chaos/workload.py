@@ -67,8 +67,8 @@ if os.environ.get("WITHOUT") == "the inbox":
     claim = inbox.claim
     inbox.claim = lambda *arguments: claim(*arguments) and set()
 if os.environ.get("WITHOUT") == "the version guard":
-    from tieout.apply import changes
-    changes._GUARDS["stream"] = changes.Guard.ALWAYS
+    from tieout.apply import writer
+    writer._GUARDS["stream"] = writer.Guard.ALWAYS
 
 @app.on("account", "Moved")
 def moved(event, tx):
