@@ -34,6 +34,7 @@ def test_a_cutover_outlasts_the_file_and_a_teardown_until_it_is_undone(p, pipeli
     assert p.target.one("select sum(n) from t") == 1
 
     assert "Applying 1 table again" in p.cli("cutover", "--undo", "t", "--yes")
+    eventually(lambda: not p.cluster.members())  # Kafka lists the killed consumer until its session times out
     p.setup().drain()
     p.assert_agrees("t")
 
