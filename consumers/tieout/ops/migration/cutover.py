@@ -216,24 +216,20 @@ def _sequences(db: Database, shape: Shape) -> list[_Sequence]:
     return db.structs(_Sequence, _SEQUENCES, catalog.qualified(shape))
 
 
-def _known(target: Database) -> dict[str, Replica]:
-    if not target.exists() and cutovers.names(target):  # a cutover outlasts a teardown
-        return {}
-    state.read(target)
-    return registry.read(target)
-
-
-def undoable(target: Database, patterns: Sequence[str]) -> list[str]:
-    """Those of the tables that are cut over."""
-    known = _known(target)
-    cut = {*cutovers.names(target), *(name for name, replica in known.items() if replica.cut_at)}
-    return [name for name in choose(sorted({*known, *cut}), patterns) if name in cut]
+def undoable(target: Database, patterns: Sequence[str]) -> dict[str, Replica | None]:
+    """Those of the tables that are cut over, each with its replica if it is still set up."""
+    known, kept = {}, cutovers.names(target)
+    if target.exists() or not kept:  # a cutover outlasts a teardown
+        state.read(target)
+        known = registry.read(target)
+    cut = {*kept, *(name for name, replica in known.items() if replica.cut_at)}
+    return {name: known.get(name) for name in choose(sorted({*known, *cut}), patterns) if name in cut}
 
 
 def undo(config: Config, patterns: Sequence[str]) -> list[str]:
     """Make the source the master again. The reconciliation that follows overwrites what only the target has."""
     with target_of(config) as target, target.transaction():
-        known, names = _known(target), undoable(target, patterns)
+        names = list(tables := undoable(target, patterns))
         if target.exists():
             cutovers.keep(target)
         cutovers.forget(target, names)
@@ -241,10 +237,10 @@ def undo(config: Config, patterns: Sequence[str]) -> list[str]:
             registry.lock(target, names, names)
             for name in names:
                 registry.move(target, name, Transition.UNDO_CUTOVER)
-        for name in known.keys() & names:
+        for replica in filter(None, tables.values()):
             with source_of(config) if config.source else contextlib.nullcontext(target) as source:
-                if loop := claims.loop(config, source, target, known[name].spec):
+                if loop := claims.loop(config, source, target, replica.spec):
                     raise ConfigError(loop)
-            held.set_state(target, table_stream(name), "waiting")
-            registry.mark_unverified(target, name, "its cutover was undone", cause_known=True)
+            held.set_state(target, table_stream(replica.name), "waiting")
+            registry.mark_unverified(target, replica.name, "its cutover was undone", cause_known=True)
     return names
