@@ -1,21 +1,22 @@
 """The one write path. Stream, first load, repair, replay and re-derivation all end here."""
 
+import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Self
 
 import psycopg
 
 from tieout.apply.batch import IMAGE_GONE, Batch
-from tieout.apply.failures import Policy, dead_letter, describe
+from tieout.apply.failures import Policy, dead_letter, describe, unexpected
 from tieout.apply.projection import Projection
-from tieout.apply.transaction import Again, Mode, Precautions, Transaction, TransactionEnded
-from tieout.apply.writer import HALTED, ReplicaWriter
+from tieout.apply.transaction import HALTED, Again, Mode, Precautions, Transaction, TransactionEnded
+from tieout.apply.writer import ReplicaWriter
 from tieout.kafka import records
 from tieout.model.errors import BadMessage, Drift, Halt, StandingHalt
-from tieout.model.messages import Change, Message, Record
+from tieout.model.messages import Change, Message, Record, table_stream
 from tieout.model.retry import is_outage, summary
 from tieout.pg.db import target_of
 from tieout.pipeline.direction import Direction
@@ -35,6 +36,20 @@ _BATCHES_WITH_SAVEPOINTS = 20
 def report_new_columns(table: str, names: Sequence[str]) -> None:
     remedy = f"The ledger keeps it; to add it to the replica: tieout setup --adopt {table}"
     log.warning("%s has the new column %s. %s", table, ", ".join(names), remedy)
+
+
+@contextlib.contextmanager
+def _containing(tx: Transaction, table: str) -> Iterator[None]:
+    """An error that no one change is to blame for halts its table, and the batch starts again without it."""
+    try:
+        yield
+    except (Again, Halt):
+        raise
+    except Exception as error:
+        if is_outage(error) or tx.mode == "repair":  # a repair has someone to tell
+            raise
+        tx.precautions.broken[table] = unexpected(f"Changes to {table} cannot be applied", error)
+        raise Again from error
 
 
 class Applier:
@@ -106,6 +121,7 @@ class Applier:
             try:
                 with self.db.transaction():
                     work(tx)
+                    tx.count_own_writes()
                     commit_began = time.time_ns()
             except Again:
                 precautions.savepoints = True
@@ -132,7 +148,7 @@ class Applier:
             registry.lock(tx.db, tables, {*exclusive, *loose})
         shapes = [(name, r.spec.target.schema, r.spec.target.name) for name in tables if (r := self.replicas.get(name))]
         shapes += [(name, "", "") for name in tables if name not in self.replicas]
-        known, halts, tx.inbox_horizon, tx.any_held, triggered = situation.read(tx.db, shapes)
+        known, halts, tx.inbox_horizon, tx.any_held, triggers = situation.read(tx.db, shapes)
         tx.halts = halts or {}
         tx.floors = {name: floor for name, (_, floor) in (known or {}).items()}
         revisions = {name: replica.revision for name, replica in self.replicas.items()}
@@ -142,7 +158,10 @@ class Applier:
             return
         for name in tx.floors:  # a trigger that was made a moment ago must not fire either
             if name in self.projections:
-                self.projections[name].has_triggers = name in (triggered or ())
+                self.projections[name].note_triggers(*(triggers or {}).get(name) or (False, ""))
+        tx.begin_counting(self.replicas[name] for name in tx.floors)
+        for name, cause in tx.precautions.broken.items():
+            tx.halt(table_stream(name), cause, retried=True)
         if state.PIPELINE in tx.halts and tx.mode == "stream":
             raise StandingHalt(tx.halts[state.PIPELINE])
 
@@ -152,21 +171,27 @@ class Applier:
         for name in sorted(tx.floors.keys() & self.projections.keys()):
             table = self.replicas[name].spec
             batch.drop_other_topics(name, self.direction.topic_of(table))
-            self.direction.capture_of(table.settings).settle_versions(tx, self.replicas[name], batch)
+            if name not in tx.precautions.broken:
+                with _containing(tx, name):
+                    self.direction.capture_of(table.settings).settle_versions(tx, self.replicas[name], batch)
         for unreadable in batch.unreadable:
             if isinstance(unreadable.error, Drift):
                 tx.halt(unreadable.stream, str(unreadable.error))
                 tx.hold([unreadable], "halted", HALTED)
+            elif unreadable.stream in map(table_stream, self.replicas):
+                tx.fail_change(dead_letter(unreadable, unreadable.error))
             else:
                 tx.fail(dead_letter(unreadable, unreadable.error))
         for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
             tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
         for truncate in batch.truncates:
             if writer := self._writer(tx, [truncate]):
-                writer.truncate(truncate)
+                with _containing(tx, truncate.table):
+                    writer.truncate(truncate)
         for name, changes in sorted(batch.changes.items()):
             if writer := self._writer(tx, changes):
-                writer.apply(changes, batch.prepared.get(name))
+                with _containing(tx, name):
+                    writer.apply(changes, batch.prepared.get(name))
         if self._handle:
             self._handle(tx, batch)
         elif batch.events:
@@ -182,6 +207,9 @@ class Applier:
         if name not in tx.floors:
             for change in changes:
                 tx.fail(dead_letter(change, BadMessage("The table is not set up. Run: tieout setup")))
+            return None
+        if name in tx.precautions.broken:
+            tx.hold(changes, "halted", HALTED)
             return None
         return None if self.replicas[name].removed else self.writer(tx, name)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from tieout.apply.images import UNFIT, Prepared
+from tieout.apply.images import Prepared
 from tieout.kafka.records import decode
 from tieout.model.errors import BadMessage
 from tieout.model.messages import Change, Message, Partition, RawEvent, StoredRecord, Unreadable
@@ -105,7 +105,7 @@ class Batch:
         """Do ahead of the transaction what needs none. A bad change is left for the transaction to find."""
         for name, changes in self.changes.items():
             if name in replicas and direction.writer_of(replicas[name]).can_prepare(changes):
-                with contextlib.suppress(*UNFIT):
+                with contextlib.suppress(Exception):
                     self.prepared[name] = Prepared(replicas[name], changes, in_order=in_order)
         return self
 

@@ -1,16 +1,23 @@
-"""What becomes of a message that fails: it is parked for its owner, or it halts the pipeline."""
+"""What becomes of a message that fails: it is parked for its owner, or it halts its table or the pipeline."""
 
+import contextlib
+import logging
 import re
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import psycopg
 
 from tieout.config import Config
 from tieout.model.errors import Halt, TieoutError, forget_frames
-from tieout.model.messages import Message, RawEvent, position
-from tieout.model.retry import summary
+from tieout.model.messages import Message, RawEvent, position, table_stream
+from tieout.model.retry import is_outage, summary
+from tieout.pg.db import Database
+from tieout.store import state
 from tieout.store.held import Hold, record_of
+
+log = logging.getLogger(__name__)
 
 _FORGIVEN_PER_SUCCESS = 0.1  # Ten successes cancel one failure. A stream that keeps failing more often is a flood.
 
@@ -61,7 +68,7 @@ class Policy:
         return Policy(self._config, {stream: level for stream, level in self._pressure.items() if level > 0})
 
     def admit(self, letter: Hold) -> None:
-        """Raise if this failure must halt the pipeline."""
+        """Raise if this failure may not be parked."""
         message, flood = letter.message, self._config.dead_letters.flood
         self._pressure[message.stream] = self._pressure.get(message.stream, 0) + 1 + _FORGIVEN_PER_SUCCESS
         failure = f"{describe(message)} failed: {(letter.error or letter.cause).splitlines()[0].rstrip('.')}."
@@ -78,3 +85,26 @@ class Policy:
         if letter.traceback:
             halt.add_note(letter.traceback)
         raise halt
+
+
+def unexpected(what: str, error: Exception) -> str:
+    """The cause of a table's halt, for an error that nothing was prepared for."""
+    if not isinstance(error, psycopg.Error | TieoutError):
+        log.error("%s", what, exc_info=error)
+    return (
+        f"{what}: {summary(error).rstrip('.')}. Mend the cause, which `tieout doctor` may show, and run: tieout setup"
+    )
+
+
+@contextlib.contextmanager
+def containing(target: Database, table: str, what: str) -> Iterator[None]:
+    """For a job that goes through the tables: an error in one halts it, and the others have their turn."""
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error) or isinstance(error, Halt):
+            raise
+        stream = table_stream(table)
+        if all(halt.stream != stream for halt in state.halts(target)):
+            state.halt(target, stream, cause := unexpected(what, error), retried=True)
+            log.error("Halted %s: %s", stream, cause)

@@ -11,6 +11,7 @@ from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.row_sql import image_of, live
+from tieout.store import touches
 from tieout.store.registry import Replica
 
 Columns = tuple[str, ...]
@@ -24,12 +25,13 @@ class Rows(msgspec.Struct):
 
 
 class Statements(msgspec.Struct):
-    drop_unwanted: str | None
+    unwanted: str | None  # finds the keys that `where` leaves out
     rows: str
     written: list[str]
     renumber: str | None
     merge: str
     insert: str
+    altered: str  # finds the keys whose rows are not as they were written
 
 
 class Projection:
@@ -41,29 +43,51 @@ class Projection:
     def __init__(self, replica: Replica) -> None:
         self.table = table = replica.spec
         self.has_triggers = table.target.has_triggers  # the applier looks again in each transaction
+        self._is_intercepted = False
+        self._table_id = replica.id
         self._input_types = replica.input_types  # these make a source column sort and compare as it does in the source
         self._ledger = replica.ledger
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
+        self._row = f"select from {self._target} t where {self._same_key}"
         self._statements: dict[Columns, Statements] = {}
         self._mark, self._unmark = "", ""
         if mark := table.settings.mark_deleted:
             boolean = table.target.column(mark).category == "B"
             self._mark, self._unmark = ("true", "false") if boolean else ("now()", "null")
 
+    def note_triggers(self, has_triggers: bool, interceptors: str) -> None:
+        """If one that fires for us can change or drop a row, each write is read back."""
+        self.has_triggers = has_triggers
+        self._is_intercepted = bool(set(interceptors) & set("AO" if self.heeds_triggers else "AR"))
+
     def write(self, db: Database, rows: Rows, *, rewrite: bool = False) -> None:
         """With `rewrite`, rows leave the table before any returns, which lets them swap unique values."""
         with self._as_replica(db):
             if rows.gone and self.table.settings.makes_rows:
-                db.run(self._delete(self._keys()), *rows.gone)
+                self._remove(db, self._keys(), rows.gone)
             for columns, parameters in rows.live.items():
                 statements = self._for(columns)
-                if statements.drop_unwanted:
-                    db.run(statements.drop_unwanted, *parameters)
+                if statements.unwanted:
+                    self._remove(db, statements.unwanted, parameters)
                 swap = self._swap(db, statements) if rewrite else None
                 for statement in filter(None, (swap, statements.renumber)):
                     self._reinsert(db, statement, parameters)
                 db.run(statements.merge, *parameters)
+                self._read_back(db, statements.altered, parameters)
+
+    def _remove(self, db: Database, keys: str, parameters: Sequence[Any]) -> None:
+        db.run(self._delete(keys), *parameters)
+        if self._is_intercepted:
+            self._read_back(db, self._keys_where(keys, f"exists ({self._row} and {live(self.table)})"), parameters)
+
+    def _read_back(self, db: Database, altered: str, parameters: Sequence[Any]) -> None:
+        if self._is_intercepted:
+            touches.add_intercepted(db, self._table_id, altered, parameters)
+
+    def _keys_where(self, rows: str, condition: str) -> str:
+        key = ", ".join(f"concat(s.{quote(name)})" for name in self.table.target_key)
+        return f"select array[{key}] from ({rows}) s where {condition}"
 
     def refuse_cascade(self, db: Database, keys: Sequence[Sequence[str]]) -> None:
         """Raise if deleting these rows would change others."""
@@ -74,8 +98,9 @@ class Projection:
         """Faster than `write`, for a load, and fails unless every row is new."""
         with self._as_replica(db):
             for columns, parameters in rows.live.items():
-                for statement in filter(None, (self._for(columns).drop_unwanted, self._for(columns).insert)):
-                    db.run(statement, *parameters)
+                if unwanted := self._for(columns).unwanted:
+                    self._remove(db, unwanted, parameters)
+                db.run(self._for(columns).insert, *parameters)
 
     def truncate(self, db: Database, version: int) -> None:
         """Remove every row, and every ledger entry, older than `version`."""
@@ -85,7 +110,7 @@ class Projection:
         older = self._ledger.select_older(keys)
         self._refuse_cascade(db, older, version)
         with self._as_replica(db):
-            db.run(self._delete(older), version)
+            self._remove(db, older, [version])
         self._ledger.remove_older(db, version)
 
     def lacks(self, db: Database, keys: Sequence[Sequence[str]]) -> list[bool]:
@@ -192,13 +217,18 @@ class Projection:
         unwanted = (
             f"select {self._key_select([text[name] for name in table.key])} from {images} where {wanted} is not true"
         )
+        sized = ", ".join(f"s.{quote(name)}::{table.target.column(name).sized}" for name in updated)
+        altered = f"exists ({self._row} and row({quote_all(updated, 't.')})::text <> row({sized})::text)"
+        if table.settings.makes_rows:
+            altered += f" or not exists ({self._row})"
         return Statements(
-            self._delete(unwanted) if table.settings.where else None,
+            unwanted if table.settings.where else None,
             rows,
             written,
             self._rewrite(rows, written, renumbered) if renumbered else None,
             merge,
             f"insert into {self._target} ({quote_all(inserted)}) overriding system value {rows}",
+            self._keys_where(rows, altered),
         )
 
     def _rewrite(self, rows: str, written: list[str], condition: str) -> str:

@@ -6,9 +6,9 @@ import time
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
-from tieout.model.errors import Halt
 from tieout.model.messages import table_stream
 from tieout.store import held, registry
+from tieout.store.held import HeldState
 from tieout.telemetry.traces import Tracer
 
 LOCK = "release"  # one releaser at a time keeps each key's order
@@ -54,11 +54,11 @@ class Releaser:
             if not tx.db.try_lock(LOCK):
                 return
             tx.may_halt = not self._replaying
-            parked = [] if self._after else held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS)
-            if parked and not self._applier.config.owner:
-                raise Halt(
-                    f"A change stays blocked: {parked[0]}. Mend the replica and restart, or set `owner` to park it."
-                )
+            fate: HeldState = "dead" if self._applier.config.owner else "halted"
+            for stream, cause in [] if self._after else held.give_up_on_blocked(tx.db, _BLOCKED_SECONDS, fate):
+                if fate == "halted":
+                    remedy = "Mend the replica and restart, or set `owner` to park it."
+                    tx.halt(stream, f"A change stays blocked, {cause}. {remedy}", retried=True)
             if records := held.take_releasable(tx.db, self._after, _ROWS, _BYTES):
                 batch = Batch(self._applier.decode(records))
                 tx.trace = self._tracer.batch(batch.messages)

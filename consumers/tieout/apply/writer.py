@@ -13,7 +13,7 @@ from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
 from tieout.apply.projection import Projection
 from tieout.apply.replaced import Replaced
-from tieout.apply.transaction import Again, Transaction
+from tieout.apply.transaction import HALTED, Again, Transaction
 from tieout.model.errors import Drift, forget_frames
 from tieout.model.messages import Change, table_stream
 from tieout.model.retry import is_outage, summary
@@ -26,7 +26,6 @@ from tieout.store.registry import Replica
 
 Attempt = Callable[[list[Change]], None]
 
-HALTED = "Its stream is halted"
 BEGAN_ANEW = "Its log's positions have started again, as after a failover or a reset binlog. Recover with: tieout heal"
 _GUARDS = {"stream": Guard.NEWER, "heal": Guard.NEWER, "release": Guard.RELEASED, "repair": Guard.ALWAYS}
 _RETRY_PART = 128  # A failing batch is cut into parts of this size. Halving it would redo its good changes many times.
@@ -134,7 +133,7 @@ class ReplicaWriter:
             except Drift as drift:
                 return Prepared(self.replica, sound), str(drift), changes[place:]
             except UNFIT as error:
-                self.tx.fail(dead_letter(change, error))
+                self.tx.fail_change(dead_letter(change, error))
             else:
                 sound.append(change)
         return Prepared(self.replica, sound), None, []
@@ -177,7 +176,8 @@ class ReplicaWriter:
             return changes
         if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_TABLE_ERRORS):
             remedy = "Mend the table or the role's rights, and run: tieout setup"
-            self.tx.halt(self.stream, f"{self.replica.spec.target} cannot be written: {summary(error)}. {remedy}")
+            cause = f"{self.replica.spec.target} cannot be written: {summary(error)}. {remedy}"
+            self.tx.halt(self.stream, cause, retried=True)
         elif len(changes) == 1:
             self._fail(changes[0], error)
             return []
@@ -205,7 +205,7 @@ class ReplicaWriter:
             self.tx.holds.append(letter)
             self.tx.count(self.stream, "held")
         else:
-            self.tx.fail(letter)
+            self.tx.fail_change(letter)
 
     def _stale(self, offered: list[Change], news: list[Change]) -> list[tuple[Change, Entry]]:
         """The changes that the ledger did not take, each with the entry that it has."""

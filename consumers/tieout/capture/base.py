@@ -62,6 +62,7 @@ class Polling(Struct, rename={"withheld_deletes": "spared"}):
     withheld_deletes: int
     lateness: float
     expect: str | None
+    allowed: float  # the seconds that may pass between two polls
 
 
 class Capture(Generic[S]):

@@ -19,11 +19,16 @@ def table_names(config: Config, source: Database) -> list[str]:
     return alchemy.table_names(config.other_source)
 
 
+def candidates(config: Config, source: Database) -> list[str]:
+    """The tables that a pattern can match."""
+    outbox = catalog.split((config.source and config.source.outbox) or "")
+    return [name for name in catalog.table_names(source) if catalog.split(name) != outbox]
+
+
 def from_source(direction: Direction, source: Database) -> list[SourceTable]:
     """Those that are in a PostgreSQL source."""
     config = direction.config
-    outbox = catalog.split((config.source and config.source.outbox) or "")
-    names = [name for name in catalog.table_names(source) if catalog.split(name) != outbox]
+    names = candidates(config, source)
     for pattern in config.tables:
         if "*" in pattern and not any(matches(pattern, name) for name in names):
             raise ConfigError(f"No table in the source matches {pattern!r}. Check the pattern and its schema.")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from tieout.apply.applier import report_new_columns
+from tieout.apply.failures import containing
 from tieout.capture import declared
 from tieout.capture.base import Signature
 from tieout.capture.steps import SourceTable
@@ -16,9 +17,9 @@ from tieout.model.problems import Problem
 from tieout.model.tables import Table
 from tieout.pg import catalog
 from tieout.pg.db import Database
-from tieout.pipeline import fence
+from tieout.pg.fingerprints import Fingerprint, take
 from tieout.pipeline.direction import Direction
-from tieout.store import registry, state
+from tieout.store import fingerprints, registry, state
 from tieout.store.registry import Replica
 
 log = logging.getLogger(__name__)
@@ -39,17 +40,42 @@ def signatures(direction: Direction, source: Database, replicas: Iterable[Replic
     }
 
 
-def unseen_changes(direction: Direction, source: Database, target: Database) -> Iterator[Problem]:
-    """What is wrong with the source's tables, or has changed in them since they were last checked. Writes nothing."""
+def unseen_changes(direction: Direction, source: Database, target: Database) -> dict[str, Problem | None]:
+    """For each table that the source's catalog describes, what has changed since it was checked. Writes nothing."""
     halted = {halt.stream for halt in state.halts(target)}
     known = {name: r for name, r in registry.read(target).items() if table_stream(name) not in halted and not r.cut_at}
-    for name, (firing, storage) in signatures(direction, source, known.values()).items():
-        if not firing:
-            cause = f"The capture of {name} is disabled or gone, so its changes are missed."
-            yield Problem("capture", name, cause, "Restore it with: tieout setup")
-        elif storage != known[name].storage and not known[name].unverified_because and not fence.consumers(target):
-            cause = f"{name} has changed in the {source.side} in a way that fires no trigger."
-            yield Problem("capture", name, cause, "Run: tieout reconcile --repair")
+    found: dict[str, Problem | None] = {name: None for name, r in known.items() if r.spec.source.origin == "catalog"}
+    signed = signatures(direction, source, known.values())
+    changed = {name for name, (_, storage) in signed.items() if storage != known[name].storage}
+    changed |= {r.name for r, _, differs in fingerprint_changes(direction, source, target, known.values()) if differs}
+    for name in (name for name in changed if not known[name].unverified_because):
+        cause = f"{name} has changed in the {source.side} in a way that sends no message."
+        remedy = "`tieout run` compares it, and so does: tieout reconcile --repair"
+        found[name] = Problem("capture", name, cause, remedy, "pending")
+    for name in (name for name, (firing, _) in signed.items() if not firing):
+        cause = f"The capture of {name} is disabled or gone, so its changes are missed."
+        found[name] = Problem("capture", name, cause, "Restore it with: tieout setup")
+    return found
+
+
+def fingerprint_changes(
+    direction: Direction, source: Database, target: Database, replicas: Iterable[Replica]
+) -> Iterator[tuple[Replica, Fingerprint | None, bool]]:
+    """The tables whose fingerprint is not on record, each with it and with whether its rows may have changed."""
+    tables = [r for r in replicas if r.is_applied and direction.capture_of(r.spec.settings).compares_in_place(r.spec)]
+    recorded = fingerprints.read(target, "source")
+    for replica, now in zip(tables, take(source, [(r.spec.source, r.spec.source.names) for r in tables]), strict=True):
+        if now is None or now != (old := recorded.get(replica.id)):
+            yield replica, now, now is None or bool(old and now.change_since(old))
+
+
+def note_fingerprints(direction: Direction, source: Database, target: Database, replicas: Iterable[Replica]) -> None:
+    for replica, now, changed in fingerprint_changes(direction, source, target, replicas):
+        with target.transaction():
+            if now:
+                fingerprints.save(target, replica.id, "source", now)
+            if now and changed:
+                registry.mark_unverified(target, replica.name, registry.CHANGED_UNSEEN, cause_known=True)
 
 
 class TableWatch:
@@ -68,18 +94,21 @@ class TableWatch:
         in_target = catalog.digests(target, [r.spec.target for r in replicas])
         followed = {}
         for replica, *digests in zip(replicas, in_source, in_target, strict=True):
-            try:
-                if self._sound.get(replica.name) != (replica.revision, digests):
-                    replica.spec = self._follow(source, target, replica)
-                self._sound[replica.name], followed[replica.name] = (replica.revision, digests), replica
-            except (Drift, ConfigError) as drift:
-                stream = table_stream(replica.name)
-                cause = str(drift) if "tieout setup" in str(drift) else f"{drift} Then run: tieout setup"
-                if not any(halt.stream == stream for halt in state.halts(target)):
-                    log.error("Halted %s: %s", stream, cause)
-                state.halt(target, stream, cause)
+            stream = table_stream(replica.name)
+            with containing(target, replica.name, f"The columns of {replica.name} cannot be followed"):
+                try:
+                    if self._sound.pop(replica.name, None) != (replica.revision, digests):
+                        replica.spec = self._follow(source, target, replica)
+                        state.retry(target, stream)
+                    self._sound[replica.name], followed[replica.name] = (replica.revision, digests), replica
+                except (Drift, ConfigError) as drift:
+                    cause = str(drift) if "tieout setup" in str(drift) else f"{drift} Then run: tieout setup"
+                    if not any(halt.stream == stream for halt in state.halts(target)):
+                        log.error("Halted %s: %s", stream, cause)
+                    state.halt(target, stream, cause, retried=True)
         for name, signature in signatures(self._direction, source, followed.values()).items():
             registry.note_storage(target, followed[name], signature.storage)
+        note_fingerprints(self._direction, source, target, followed.values())
 
     def _follow(self, source: Database, target: Database, replica: Replica) -> Table:
         old, capture = replica.spec, self._direction.capture_of(replica.spec.settings)

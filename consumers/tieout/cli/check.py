@@ -58,6 +58,9 @@ def reconcile(
     tables: Annotated[list[str] | None, typer.Argument(metavar="TABLE", help="By default all, and the outbox.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Also mend what differs.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Ignore the lookback.")] = False,
+    touched: Annotated[
+        bool, typer.Option("--touched", help="Compare only the rows that someone else has written in the replica.")
+    ] = False,
     allow_mass_change: Annotated[
         bool,
         typer.Option(
@@ -78,13 +81,15 @@ def reconcile(
     from tieout.reconcile.table import Request
 
     if undo:
-        if tables or repair or full:
-            raise ConfigError("--undo takes a whole run. Leave out tables, --repair and --full.")
+        if tables or repair or full or touched:
+            raise ConfigError("--undo takes a whole run. Leave out tables, --repair, --full and --touched.")
         perform(load(config), UndoRepair(undo), json=json)
     service = operations(load(config))
     if not json:
         service.on_verdict = reports.verdict
-    outcome = service.apply(Reconcile(tuple(tables or ()), Request(repair, full, mass_change=allow_mass_change)))
+    outcome = service.apply(
+        Reconcile(tuple(tables or ()), Request(repair, full, mass_change=allow_mass_change, touched=touched))
+    )
     print_json(outcome.report) if json else reports.conclusion(outcome.report, repair, service.config.command)
     finish(outcome.good)
 

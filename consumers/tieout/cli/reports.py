@@ -12,7 +12,7 @@ from tieout.model.times import ago, span
 from tieout.ops.recovery.reconciliation import Report
 from tieout.ops.status import disk
 from tieout.ops.status.explain import Explanation, Image, Logged
-from tieout.ops.status.report import Status
+from tieout.ops.status.report import Evidence, Status
 from tieout.store.disk_usage import DiskUsage
 from tieout.store.verdicts import Verdict
 
@@ -25,9 +25,13 @@ def status(now: Status) -> None:
         say(f"{now.name}: {counted(len(now.problems), 'problem')}", "red")
     else:
         idle = ", but no consumer is running. Start one with: tieout run" * (now.consumers == 0)
-        say(f"{now.name}: all is well{idle}", "green")
+        answer = "no problem found, though not everything can be checked" if now.unknowns else "all is well"
+        say(f"{now.name}: {answer}{idle}", "yellow" if now.unknowns else "green")
     for problem in now.problems:
         say(f"  ✗ {problem.text}")
+    for text in now.unknowns[:_SHOWN]:
+        say(f"  ? {text}")
+    _more(len(now.unknowns), "of these")
     _details(now)
     if now.back:
         say(f"\n{now.back.name}, the way back:")
@@ -81,9 +85,8 @@ def _details(now: Status) -> None:
     lines += [
         (f"sink {s.sink}", f"{s.calls:,} waiting, for up to {span(s.age)}. {s.error or ''}") for s in now.activity.sinks
     ]
-    lines += [
-        (f"job {j.name}", f"failed {ago(j.failed_at)}: {j.error}") for j in now.jobs if j.is_failing and j.failed_at
-    ]
+    if now.evidence:
+        lines.append(("evidence", _evidence(now.evidence)))
     if now.activity.processes:
         lines.append(("processes", ", ".join(f"{count:,} {state}" for state, count in now.activity.processes.items())))
     if now.unhandled:
@@ -103,12 +106,12 @@ def _details(now: Status) -> None:
             for t in now.tables
         ]
         print_table(["table", "replica", "verdict", "when", "covered"], rows)
-    for table in now.tables:
-        if table.unmapped:
-            say(
-                f"\n{table.name} has {', '.join(table.unmapped)}, which the replica lacks. "
-                f"To add it: tieout setup --adopt {table.name}"
-            )
+
+
+def _evidence(evidence: list[Evidence]) -> str:
+    missing = [f"{one.part} {one.subject}".strip() for one in evidence if not one.is_fresh]
+    lacks = f"; none for {', '.join(missing[:_SHOWN])}" + "…" * (len(missing) > _SHOWN) if missing else ""
+    return f"fresh for {len(evidence) - len(missing):,} of {len(evidence):,} parts{lacks}"
 
 
 def _holdings(found: DiskUsage) -> Iterator[tuple[str, str]]:

@@ -11,8 +11,9 @@ from tieout.console.view import target, view
 from tieout.model.errors import ConfigError, Outage
 from tieout.ops.recovery.actions import Reconcile, UndoRepair
 from tieout.ops.status import explain, heatmap
+from tieout.reconcile import touched
 from tieout.reconcile.table import Request
-from tieout.store import registry, repairs, state, verdicts
+from tieout.store import registry, repairs, state, touches, verdicts
 
 _CHARTED_RUNS = 60
 _SPARKLINE_RUNS = 20
@@ -36,7 +37,15 @@ def table() -> ResponseReturnValue:
     verdict = verdicts.read(db, name, run or (runs[-1].run if runs else 0))
     if run and not verdict:
         raise ConfigError(f"{name} has no verdict from run {run}. Choose a run from its chart.")
-    page = partial(render_template, "table.html", replica=replica, runs=runs, verdict=verdict)
+    written = touches.summarise(db).get(name)
+    page = partial(
+        render_template,
+        "table.html",
+        replica=replica,
+        runs=runs,
+        verdict=verdict,
+        touched=written and touched.account(written),
+    )
     if not verdict:
         return page()
     label, away = _label(), None

@@ -15,8 +15,7 @@ from psycopg.pq import TransactionStatus
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.failures import dead_letter
-from tieout.apply.transaction import Transaction, TransactionEnded
-from tieout.apply.writer import HALTED
+from tieout.apply.transaction import HALTED, Transaction, TransactionEnded
 from tieout.config import Config
 from tieout.handlers.app import App
 from tieout.handlers.handler import Handler
@@ -64,7 +63,8 @@ def applier_for(direction: Direction, app: App) -> Applier:
         ]
         if changes or batch.events:
             if batch.tables:
-                situation.plan_freely(tx.db)
+                tx.count_own_writes()
+                situation.hand_over(tx.db)
             HandlerRunner(tx, app, direction.config).run([*changes, *batch.events])
 
     return Applier(direction, handle)

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import re
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -15,6 +16,7 @@ from uuid import UUID
 import msgspec
 import psycopg
 from psycopg import sql
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row, tuple_row
 
@@ -87,6 +89,25 @@ class Connection(psycopg.Connection[Any]):
     calls = 0  # how many calls to sinks that event's handler has queued
     deferred: list[tuple[Any, Any]]  # statements and their parameters, which `tieout.defer` has put off
 
+    patience: float | None = None  # seconds that any answer may take
+
+    def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
+        return super().wait(self._within(self.patience, gen) if self.patience else gen, *arguments, **options)
+
+    def _within(self, seconds: float, gen: PQGen[T]) -> PQGen[T]:
+        """A server that hangs keeps its connections open, and heeds no statement_timeout."""
+        deadline = time.monotonic() + seconds
+        try:
+            wanted = next(gen)
+            while time.monotonic() < deadline:
+                wanted = gen.send((yield wanted))
+        except StopIteration as end:
+            return cast(T, end.value)
+        self.close()
+        raise Outage(
+            f"The {self.database.side} has not answered for {seconds:.0f} s. Check its server and the network."
+        )
+
     def flush(self) -> None:
         if self.deferred:
             with self.pipeline(), super().cursor() as cursor:
@@ -122,6 +143,7 @@ class Database:
         self._conn: Connection | None = None
         self._writes = writes
         self._depth = 0
+        self._patience: float | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +157,11 @@ class Database:
         if self._conn is None or (self._conn.closed and not self._depth):
             self._conn = self._connect()
         return self._conn
+
+    def impatient(self, seconds: float) -> Self:
+        """Before it connects: take a server that has not answered for this long to be away."""
+        self._settings["statement_timeout"], self._patience = f"{seconds + 1:.0f}s", seconds
+        return self
 
     def beside(self, schema: str) -> "Database":
         """The same connection, for another pipeline's schema."""
@@ -151,6 +178,7 @@ class Database:
         try:
             conn = Connection.connect(autocommit=True, **parts)
             conn.database, conn.deferred, conn.prepared_max = weakref.proxy(self), [], _MOST_PREPARED
+            conn.patience = self._patience
         except psycopg.OperationalError as error:
             reason = summary(error).removeprefix("connection failed: ")
             raise Outage(

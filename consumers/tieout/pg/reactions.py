@@ -8,10 +8,24 @@ def with_partitions(oid: str) -> str:
     return f"array(select {oid} union all select relid::oid from pg_partition_tree({oid}))"
 
 
+def family(oid: str) -> str:
+    """The same with the tables that inherit from it, and without waiting for a lock on any."""
+    return f"""array(with recursive family (member) as (
+        select {oid} union select inhrelid from pg_inherits join family on inhparent = member) table family)"""
+
+
+def interceptors(oid: str) -> str:
+    """A text with the `tgenabled` of each trigger that can change or drop a row as it is written. A rule is an A."""
+    return f"""(select concat(string_agg(tgenabled::text, '' order by g.oid), min(case when relhasrules then 'A' end))
+        from pg_class part left join pg_trigger g on tgrelid = part.oid and tgtype & 3 = 3 and tgenabled <> 'D'
+        where part.oid = any ({with_partitions(oid)}))"""
+
+
 def has_triggers(oid: str) -> str:
     """The condition that `session_replication_role` decides whether a trigger or a foreign key of a table fires."""
     return f"""exists (
         select from pg_trigger g where tgrelid = any ({with_partitions(oid)}) and tgenabled in ('O', 'R')
+          and tgname !~ '^tieout_.*_(watch|emptied)$'
           and (not tgisinternal or (select contype from pg_constraint where oid = g.tgconstraint) = 'f'))"""
 
 

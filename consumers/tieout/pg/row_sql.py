@@ -38,3 +38,11 @@ def key_casts(table: Table) -> list[str]:
         f"numeric::{copy.base}" if {origin.base, copy.base} <= NUMBERS and origin.sized != copy.sized else copy.base
         for origin, copy in pairs
     ]
+
+
+def as_source_prints(table: Table, key: Sequence[str]) -> list[str]:
+    """The parts of a key of the replica, as the text that the source has for them."""
+    return [
+        f"concat({part}::numeric::{origin.sized})" if cast.startswith("numeric::") else f"concat({part})"
+        for part, origin, cast in zip(key, table.key_columns, key_casts(table), strict=True)
+    ]

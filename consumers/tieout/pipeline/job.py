@@ -13,3 +13,4 @@ class Job(NamedTuple):
     lock: str | None = None  # an advisory lock that keeps it to one process. Other versions of tieout must use the same
     feeds: bool = False  # without it a message would not reach Kafka, a sink or its timeout, so a catch-up runs it too
     only_reads: bool = False  # its session in the source cannot write
+    age_limit: float | None = None  # seconds without a success that turn status red. None if its work has its own limit

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tieout.model.errors import TieoutError
+from tieout.model.errors import Outage
 from tieout.model.settings import Buckets
 from tieout.model.tables import INTEGERS
 from tieout.pg.arrays import array, arrays
@@ -34,8 +34,8 @@ _REPORT_SECONDS = 5
 _LONGEST_STEP_SECONDS = 10  # A step that takes longer has been waiting for the stream, and earns no more rest.
 
 
-class Stopped(TieoutError):
-    pass
+class Stopped(Outage):
+    """We were asked to stop, which is no table's fault."""
 
 
 class Candidate(NamedTuple):

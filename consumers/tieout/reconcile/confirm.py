@@ -1,12 +1,16 @@
 """Tells a key that has diverged from one that the stream has yet to catch up with."""
 
 import threading
+import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from tieout.model.messages import table_stream
 from tieout.model.times import duration
+from tieout.pg.db import Database
+from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
 from tieout.reconcile.compare import Candidate, Comparison, Stopped
@@ -33,6 +37,24 @@ def differ(source: Seen | None, target: Seen | None) -> bool:
     return (source and source.hash) != (target and target.hash)
 
 
+class Marks(NamedTuple):
+    """A moment, and the oldest transaction that was then open in each database."""
+
+    at: float
+    source: int
+    target: int
+
+    @classmethod
+    def take(cls, source: Database, target: Database) -> "Marks":
+        oldest = [take_snapshot(db).xmin for db in (source, target)]
+        return cls(time.monotonic(), *oldest)
+
+    def follow(self, candidate: Candidate) -> bool:
+        """Whether its rows were written before this. One that the source lacks may have been deleted at any time."""
+        pairs = ((candidate.source, self.source), (candidate.target, self.target))
+        return bool(candidate.source) and all(0 < (xid - int(row.xmin)) % 2**32 < 2**31 for row, xid in pairs if row)
+
+
 class Confirmer:
     def __init__(
         self,
@@ -41,7 +63,9 @@ class Confirmer:
         sides: tuple[Side, Side],
         stop: threading.Event,
         stage: Stage | None,
+        marks: Marks | None,
     ) -> None:
+        self._marks = None if stage else marks  # a staged copy's rows have no age
         self._stage = stage
         self._horizon: int | None = None  # a version from here on may be newer than the staged copy
         self.direction, self.config = direction, direction.config
@@ -143,29 +167,36 @@ class Confirmer:
         return not self._stalled
 
     def _after_settling(self, comparison: Comparison) -> Iterator[list[Diverged]]:
-        """With no fence, a key has diverged if both of its rows stood still for the settling time, and differ."""
-        settle = duration(self.config.reconcile.settle).total_seconds()
-        for _ in range(_ROUNDS):
-            if self.stop.wait(settle):
+        """With no fence, a key has diverged if both of its rows stood still for the settling time, and differ.
+
+        Rows that are older than the run have been standing still all through the scan, so they get an early round.
+        """
+        settle, seen_at = duration(self.config.reconcile.settle).total_seconds(), time.monotonic()
+        for marks in [self._marks] * bool(self._marks) + [None] * _ROUNDS:
+            if self.stop.wait((marks.at if marks else seen_at) + settle - time.monotonic()):
                 raise Stopped("The reconciliation was stopped.")
             self.unconfirmed = 0
             if self.config.kafka and not self._pass_fence():  # what is in Kafka by now must be applied
                 self.unconfirmed = comparison.candidates
                 return
-            floor = registry.require(self.target.db, self.replica.name).floor
             for page in comparison.pages():
-                keys = [candidate.key for candidate in page]
-                copies = self._look_at_target(keys)
-                still, moving = [], []
-                for was, seen, (copy, version) in zip(page, self.source.look(keys), copies, strict=True):
-                    now = was._replace(source=seen, target=copy)
-                    if differ(seen, copy) and now == was:
-                        still.append(Diverged(now, version, max(version or 0, floor)))
-                    elif differ(seen, copy):
-                        moving.append(now)
-                comparison.look_again(moving)
-                self.unconfirmed += len(moving)
-                yield still
+                yield self._standing_still(page, comparison, marks)
             if not self.unconfirmed:
                 return
+            seen_at = seen_at if marks else time.monotonic()
         self.obstacle = "They kept changing, and were never seen to agree. Try again when the table is quieter."
+
+    def _standing_still(self, page: list[Candidate], comparison: Comparison, marks: Marks | None) -> list[Diverged]:
+        floor = registry.require(self.target.db, self.replica.name).floor
+        keys = [candidate.key for candidate in page]
+        copies = self._look_at_target(keys)
+        still, later = [], []
+        for was, seen, (copy, version) in zip(page, self.source.look(keys), copies, strict=True):
+            now = was._replace(source=seen, target=copy)
+            if differ(seen, copy) and now == was and (marks is None or marks.follow(now)):
+                still.append(Diverged(now, version, max(version or 0, floor)))
+            elif differ(seen, copy):
+                later.append(was if marks else now)
+        comparison.look_again(later)
+        self.unconfirmed += len(later)
+        return still

@@ -10,7 +10,7 @@ from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
-from tieout.pg.row_sql import key_casts, live
+from tieout.pg.row_sql import as_source_prints, key_casts, live
 
 _PAGE_ROWS = 250_000
 # PostgreSQL's own hash sees every bit of these types. That of others does not: it ignores a numeric's sign, and folds
@@ -56,11 +56,9 @@ class Side:
         return "'0'" if self.refresh else "xmin::text"
 
     def only(self, keys: Sequence[Sequence[str]]) -> None:
-        rows = (
-            ", ".join(f"{literal(part)}::{type}" for part, type in zip(key, self.key_types, strict=True))
-            for key in keys
-        )
-        self.window = f"({quote_all(self.key)}) in ({', '.join(f'({row})' for row in rows)})"
+        parts = zip(arrays(keys, len(self.key)), self.key_types, strict=True)
+        wanted = ", ".join(f"unnest({literal(texts)}::text[])::{type}" for texts, type in parts)
+        self.window = f"({quote_all(self.key)}) in (select {wanted})"
 
     def hash_of(self, columns: Sequence[str]) -> str:
         fields = ", ".join(self._hashable(self.values[name]) for name in columns)
@@ -142,10 +140,7 @@ def both(table: Table, source: Database, target: Database, seed: int, since: str
     types, printed = [column.base for column in table.key_columns], [f"concat({quote(name)})" for name in table.key]
     wanted = f"({table.settings.where or 'true'}\n)"
     left = Side(source, qualified(table.source), table.key, types, printed, table.target_key, origins, wanted, seed)
-    printed = [
-        f"concat({quote(name)}::{origin.sized})" if cast.startswith("numeric::") else f"concat({quote(name)})"
-        for name, origin, cast in zip(table.target_key, table.key_columns, key_casts(table), strict=True)
-    ]
+    printed = as_source_prints(table, [quote(name) for name in table.target_key])
     relation = f"{qualified(table.target)} t"
     right = Side(
         target, relation, table.target_key, key_casts(table), printed, table.target_key, copies, live(table), seed

@@ -18,7 +18,7 @@ from tieout.store.disk_usage import DiskUsage
 
 Sample = tuple[dict[str, object], float | None]
 _VERDICTS = ("agreed", "repaired", "diverged", "unverified")
-_OF_BOTH = ("problems", "reachable", "clock_skew_seconds", "processes", "unanswered_commands")
+_OF_BOTH = ("problems", "unknowns", "reachable", "clock_skew_seconds", "processes", "unanswered_commands")
 _TASK_STATES = ("RUNNING", "FAILED", "PAUSED", "STOPPED", "MISSING")
 
 
@@ -125,6 +125,15 @@ def _gauges(config: Config, now: Status) -> dict[str, tuple[str, list[Sample]]]:
     halted = {"pipeline": 0} | {halt.stream: 1 for halt in now.halts} if known else {}
     return {
         "problems": ("Problems that `tieout status` lists", one(len(now.problems))),
+        "evidence_fresh": (
+            "Whether a part of the pipeline has fresh evidence that it is right",
+            [({"part": e.part, "subject": e.subject}, e.is_fresh) for e in now.evidence],
+        ),
+        "unknowns": ("Things that this pipeline cannot check", one(len(now.unknowns))),
+        "touched_rows": (
+            "Rows of a replica that someone else has written, and that have not been seen to be right since",
+            [({"table": t.name}, t.touched.rows if t.touched else 0) for t in now.tables],
+        ),
         "reachable": ("Whether a service answers", [({"service": name}, up) for name, up in now.reachable.items()]),
         "halted": (
             "Whether the pipeline, a table or an aggregate is halted",

@@ -25,7 +25,9 @@ from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
 from tieout.pipeline.direction import Direction
 from tieout.pipeline.job import Job
-from tieout.reconcile import schedule
+from tieout.reconcile import replica_watch, schedule
+from tieout.reconcile.table import Request
+from tieout.reconcile.touched import FollowUp
 from tieout.runtime import prune
 from tieout.store import beats, registry, state, verdicts
 from tieout.store.verdicts import Verdict
@@ -45,6 +47,7 @@ class Jobs:
         self._tracer = tracer
         self._tables = TableWatch(direction)
         self.load = partial(load.load_pending, direction, self._tables, stop)
+        self.touches = FollowUp(direction, stop)
         self._told: set[str] = set()
 
     @functools.cached_property
@@ -69,9 +72,11 @@ class Jobs:
         if config.source and config.target and any(capture.loads_by_scan for capture in captures):
             yield Job("load", self.load, every=1, lock=LOAD_LOCK)
         if config.kafka and config.target:
-            yield Job("watch", self.watch, every=3, lock="watch")
+            yield Job("watch", self.watch, every=3, lock="watch", age_limit=60)
+            yield Job("replicas", self.watch_replicas, every=2, lock="replicas", age_limit=60)
+            yield Job("touches", self.touches.run, every=1, lock="touches")
         if config.kafka:
-            yield Job("audit", self.audit_and_prune, every=30, lock=AUDIT_LOCK)
+            yield Job("audit", self.audit_and_prune, every=30, lock=AUDIT_LOCK, age_limit=600)
         if config.can_reconcile:
             yield Job("reconcile", self.reconcile, every=1, lock="reconcile")
         if observed or config.notify:
@@ -94,6 +99,13 @@ class Jobs:
                     self._tables.check(source, target)
                     for step in copies.remove(self.config, source, target):
                         log.warning("Had to %s", step)
+
+    def watch_replicas(self, _: Database, target: Database) -> None:
+        """Apart from `watch`, so that it goes on while the source is away."""
+        with target.locked("setup", wait=False, shared=True) as quiet:
+            if quiet:
+                replica_watch.tend(target)
+                replica_watch.look(target)
 
     def audit_and_prune(self, source: Database, target: Database) -> None:
         config = self.config
@@ -127,29 +139,30 @@ class Jobs:
         state.update(target, scheduled_at=now)
 
     def reconcile_due_tables(self, target: Database, retry_after: float, *, scheduled: bool = False) -> None:
-        """Those that are unverified, that the last try could not check, or whose own time has come."""
+        """Those that are new or unverified, that the last try could not check, or whose own time has come."""
         if state.PIPELINE in (halted := {halt.stream for halt in state.halts(target)}):
             return
-        latest, names = verdicts.latest(target), []
+        direction, latest, names, spot_checks = self.direction, verdicts.latest(target), [], []
         for name, replica in registry.read(target).items():
             if replica.is_comparable and (replica.loaded or not self.config.kafka) and table_stream(name) not in halted:
-                due = scheduled and schedule.is_due_alone(self.direction, replica.spec, latest.get(name))
-                repairs = schedule.of_table(self.direction, replica.spec).repair
-                if due or schedule.wants_another_look(replica, latest.get(name), retry_after, repairs):
+                table, last = replica.spec, latest.get(name)
+                due = scheduled and schedule.is_due_alone(direction, table, last)
+                repairs = schedule.of_table(direction, table).repair
+                if due or last is None or schedule.wants_another_look(replica, last, retry_after, repairs):
+                    names.append(name)
+                elif schedule.is_spot_check_due(direction, table, last):
+                    spot_checks.append(name)
+                elif schedule.is_overdue(direction, table, last):
                     names.append(name)
         if names:
             self.reconcile_tables(names)
+        if spot_checks:
+            request = Request(duty=self.config.reconcile.duty)
+            reconciliation.reconcile(direction, spot_checks, lambda *_: request, self.stop, _log_if_bad)
 
     def reconcile_tables(self, names: list[str]) -> None:
         """With no name, all."""
-
-        def report(verdict: Verdict) -> None:
-            level = logging.INFO if verdict.verdict == "agreed" else logging.WARNING
-            log.log(level, "Run %s, %s: %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
-
-        reconciliation.reconcile(
-            self.direction, names, partial(schedule.request_for, self.direction), self.stop, report
-        )
+        reconciliation.reconcile(self.direction, names, partial(schedule.request_for, self.direction), self.stop, _log)
 
     def observe(self, _: Database, target: Database) -> None:
         self.status = now = self._inspector.status()
@@ -157,3 +170,13 @@ class Jobs:
             self._told = notify.tell(self.config, now, self._told)
         elif self.config.notify and now.reachable["target"]:
             notify.tell_once(self.config, target, now)
+
+
+def _log(verdict: Verdict) -> None:
+    level = logging.INFO if verdict.verdict == "agreed" else logging.WARNING
+    log.log(level, "Run %s, %s: %s. %s", verdict.run, verdict.table, verdict.verdict, verdict.summary)
+
+
+def _log_if_bad(verdict: Verdict) -> None:
+    if not verdict.is_good:
+        _log(verdict)

@@ -32,7 +32,7 @@ from tieout.runtime import server
 from tieout.runtime.consumer import Consumer
 from tieout.runtime.jobs import AUDIT_LOCK, LOAD_LOCK, Jobs
 from tieout.runtime.supervisor import Supervisor
-from tieout.store import beats, queue, registry, state
+from tieout.store import beats, jobs, queue, registry, state
 from tieout.telemetry import metrics, traces
 from tieout.telemetry.traces import Tracer
 
@@ -81,7 +81,8 @@ class Pipeline:
             for sink in now.activity.sinks:
                 left = f"The sink {sink.sink} has {counted(sink.calls, 'call')} left."
                 now.add("sink", sink.sink, f"{left} {sink.error or ''}")
-            return [problem for problem in now.problems if problem.code != "connect"]  # all that was sent has arrived
+            # All that was sent at the start has arrived, and it is no fault that we are not consuming any more.
+            return [problem for problem in now.problems if problem.code not in ("connect", "consumer")]
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
         """Run a consumer for the block, unless another process does."""
@@ -224,6 +225,11 @@ class Pipeline:
         if seen:
             with target.locked(AUDIT_LOCK):
                 audit.audit(direction, source, target, seen)
+        with target.locked("replicas"):
+            self.jobs.watch_replicas(source, target)
+        with target.locked("touches"):
+            self.jobs.touches.run(source, target, eager=True)
         if config.can_reconcile:
             self.jobs.watch(source, target)
             self.jobs.reconcile_due_tables(target, 0)
+        jobs.note_done(target, [job.name for job in self.jobs.all() if not job.feeds])

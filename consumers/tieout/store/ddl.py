@@ -22,7 +22,11 @@ def script(config: Config, file: str, **variables: str) -> str:
     return scripts.render("tieout_outbox_sql", file, slot=config.slot, wal_slot=config.wal_slot, **schemas, **variables)
 
 
-def run_ddl(db: Database, statements: str) -> None:
+class Locked(TieoutError):
+    """Another transaction has kept a lock for as long as we would wait."""
+
+
+def run_ddl(db: Database, statements: str, patience: int = _LOCK_PATIENCE) -> None:
     """Run DDL in one transaction. Its own short lock_timeout protects the source's writers; we try again."""
 
     def attempt() -> None:
@@ -31,10 +35,10 @@ def run_ddl(db: Database, statements: str) -> None:
             db.conn.execute(statements.encode())
 
     try:
-        on_lock_timeout(_LOCK_PATIENCE)(attempt)
+        on_lock_timeout(patience)(attempt)
     except psycopg.errors.LockNotAvailable:
-        raise TieoutError(
-            f"For {_LOCK_PATIENCE} s another transaction has held a lock that this needs in the {db.side}. "
+        raise Locked(
+            f"For {patience} s another transaction has held a lock that this needs in the {db.side}. "
             "Find it in pg_stat_activity, and run this again when it has ended."
         ) from None
 

@@ -147,14 +147,15 @@ def any_in_line(db: Database) -> bool:
     return bool(db.value("select exists (select from @.held where state <> 'dead')"))
 
 
-def give_up_on_blocked(db: Database, seconds: float) -> list[str]:
-    """Park the changes that are still blocked when the stream has got this far past them, and return their causes."""
-    return db.column(
-        """update @.held set state = 'dead'
+def give_up_on_blocked(db: Database, seconds: float, state: HeldState) -> list[tuple[str, str]]:
+    """For the changes that are still blocked when the stream has got this far past them. Returns stream and cause."""
+    return db.rows(
+        """update @.held set state = $2
            where state = 'blocked' and not exists (select from @.tables where not loaded and not removed)
              and held_at < (select coalesce(min(fence_at), now()) from @.progress) - make_interval(secs => $1)
-           returning concat(stream, ', key ', key, ': ', cause)""",
+           returning stream, concat('key ', key, ': ', cause)""",
         seconds,
+        state,
     )
 
 

@@ -26,6 +26,7 @@ _ENTER = {
     TableState.CUT_OVER: "cut_at = now(), doubt = null",
     TableState.REMOVED: "removed = true",
 }
+CHANGED_UNSEEN = "its columns, files, partitions or triggers changed, or a type that it uses, or a crash emptied it"
 _STORED_AS = {"load_version": "born", "unverified_because": "doubt", "unverified_since": "doubted_at"}
 
 
@@ -52,6 +53,13 @@ class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
     cut_at: datetime | None = None
     cause_known: bool | None = None
     load_run: int | None = None
+    left_out: list[str] = []
+    counted_writes: int | None = None
+
+    @property
+    def lacking(self) -> list[str]:
+        """The source's columns that the replica does not use."""
+        return [*self.spec.unmapped, *self.unknown]
 
     @property
     def is_applied(self) -> bool:
@@ -192,6 +200,8 @@ def remove(db: Database, replica: Replica) -> None:
     move(db, replica.name, Transition.REMOVE)
     replica.ledger.drop(db)
     polls.forget(db, replica.id)
+    for table in ("fingerprints", "own_writes"):
+        db.run(f"delete from @.{table} where table_id = $1", replica.id)
     db.run("delete from @.verdicts where table_name = $1", replica.name)
 
 
@@ -233,6 +243,11 @@ def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
     )
 
 
+def leave_out(db: Database, replica: Replica) -> None:
+    """A person has been told which columns the replica lacks."""
+    db.run("update @.tables set left_out = $2::text[] where id = $1", replica.id, array(replica.lacking))
+
+
 def note_loaded(db: Database, replica: Replica, rows: int, last_key: list[str] | None = None) -> None:
     changed = "loaded_rows = loaded_rows + $2, load_cursor = coalesce($3, load_cursor)"
     db.run(f"update @.tables set {changed} where id = $1", replica.id, rows, last_key)
@@ -252,8 +267,7 @@ def note_storage(db: Database, replica: Replica, storage: str | None) -> None:
         with db.transaction():
             db.run("update @.tables set storage = $2 where id = $1", replica.id, storage)
             if replica.is_applied:
-                reason = "its columns, files, partitions or triggers changed"
-                mark_unverified(db, replica.name, reason, cause_known=True)
+                mark_unverified(db, replica.name, CHANGED_UNSEEN, cause_known=True)
 
 
 def note_handled(db: Database, names: Iterable[str]) -> None:

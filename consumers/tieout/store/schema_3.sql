@@ -8,7 +8,13 @@ alter table pipeline
 
 alter table tables
     add cause_known boolean,  -- whether the doubt explains why many rows may differ
-    add load_run bigint;      -- the replica had rows at set-up, and this run keeps those that get replaced
+    add load_run bigint,      -- the replica has rows of someone else's, and this run keeps those that get replaced
+    add left_out text[] not null default '{}',  -- the source's columns that the replica lacked at the last set-up
+    add counted_writes bigint;  -- for a replica with no trigger of ours: how many of the server's counted writes are explained
+
+alter table halts add retried boolean not null default false;  -- a new consumer or a changed table lifts it
+
+alter table verdicts add touched boolean not null default false;  -- it covered only rows that someone else had written
 
 -- Fences that have come through Kafka, and that the source must still remember.
 create table markers (
@@ -59,5 +65,46 @@ create table jobs (
     name text primary key,
     succeeded_at timestamptz,
     failed_at timestamptz,
-    error text
+    error text,
+    failures integer not null,          -- in a row, not counting outages
+    age_limit float8,                   -- seconds within which it should succeed again
+    wanted_since timestamptz not null,  -- some process has been running it from then...
+    wanted_at timestamptz not null      -- ...until then
 ) with (fillfactor = 20);
+
+-- How the catalog last described each table, in the source and in the target.
+create table fingerprints (
+    table_id integer,
+    side text,
+    files text[] not null,
+    definitions text[] not null,
+    primary key (table_id, side)
+);
+
+-- Writes to a replica that were not ours. Other people's transactions insert here, so nothing may make that fail.
+create table touches (
+    table_id integer,
+    id bigint generated always as identity,
+    key text[],  -- as the replica prints it. NULL stands for any row
+    action text not null,
+    role text default coalesce(nullif(current_setting('role'), 'none'), session_user),
+    application text default current_setting('application_name'),
+    at timestamptz not null default clock_timestamp(),
+    primary key (table_id, id)
+);
+
+-- It is not truly immutable. Saying so has PostgreSQL call it once for a statement, and not once for each row.
+create function is_our_write() returns boolean language plpgsql immutable as $$
+begin
+    return pg_catalog.current_setting('tieout.writing', true) is not distinct from 'on'
+           and pg_catalog.pg_trigger_depth() = 0;
+end $$;
+grant execute on function is_our_write to public;
+
+-- Rows that we have written, until they are added to tables.counted_writes.
+create table own_writes (
+    table_id integer,
+    id bigint generated always as identity,
+    rows bigint not null,
+    primary key (table_id, id)
+);

@@ -16,12 +16,14 @@ _BY_KEY = {
     "enable_memoize": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-_PLAN_BY_KEY = "".join(f"set_config('{name}', '{value}', true), " for name, value in _BY_KEY.items())
-_PLAN_FREELY = "; ".join(f"set local {name} = default" for name in _BY_KEY)
-_TRIGGERED = f"""
-select array_agg(name) from unnest($1::text[], $2::name[], $3::name[]) as replica (name, schema, relation)
-where (select {reactions.has_triggers("c.oid")} from pg_class c
-       where relname = relation and relnamespace = (select oid from pg_namespace where nspname = schema))
+_AS_OURSELVES = _BY_KEY | {"tieout.writing": "on"}  # by which the triggers that watch a replica know our writes
+_WRITE_TABLES = "".join(f"set_config('{name}', '{value}', true), " for name, value in _AS_OURSELVES.items())
+_AS_THE_USER = "; ".join(f"set local {name} = default" for name in _AS_OURSELVES)
+_TRIGGERS = f"""
+select json_object_agg(name, (
+    select json_build_array({reactions.has_triggers("c.oid")}, {reactions.interceptors("c.oid")}) from pg_class c
+    where relname = relation and relnamespace = (select oid from pg_namespace where nspname = schema)))
+from unnest($1::text[], $2::name[], $3::name[]) as replica (name, schema, relation)
 """
 # The offsets are committed on the strength of our COMMIT, so it must reach the disk whatever the server's default.
 _SITUATION = """
@@ -37,17 +39,17 @@ class Situation(NamedTuple):
     halts: dict[str, str] | None
     inbox_horizon: datetime | None
     any_held: bool
-    triggered: list[str] | None  # the tables whose replicas have triggers
+    triggers: dict[str, tuple[bool, str] | None] | None  # whether each replica has any, and its `interceptors`
 
 
 def read(db: Database, tables: Sequence[tuple[str, str, str]]) -> Situation:
     """Each table is its name, and its replica's schema and name. With any, the transaction then plans by key."""
-    return Situation(*db.rows(_SITUATION.format(_TRIGGERED, _PLAN_BY_KEY * bool(tables)), *arrays(tables, 3))[0][:5])
+    return Situation(*db.rows(_SITUATION.format(_TRIGGERS, _WRITE_TABLES * bool(tables)), *arrays(tables, 3))[0][:5])
 
 
-def plan_freely(db: Database) -> None:
-    """For the user's own statements."""
-    db.run(_PLAN_FREELY)
+def hand_over(db: Database) -> None:
+    """The statements that follow are the user's own."""
+    db.run(_AS_THE_USER)
 
 
 def forbid_commit(db: Database) -> None:

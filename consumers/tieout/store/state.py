@@ -35,6 +35,7 @@ class Halted(msgspec.Struct):
     cause: str
     needs_heal: bool
     since: datetime
+    retried: bool = False
 
 
 def migrate(db: Database) -> None:
@@ -61,13 +62,13 @@ def halts(db: Database) -> list[Halted]:
     return db.structs(Halted, "select * from @.halts order by since")
 
 
-def halt(db: Database, stream: str, cause: str, *, needs_heal: bool = False) -> None:
+def halt(db: Database, stream: str, cause: str, *, needs_heal: bool = False, retried: bool = False) -> None:
+    """A halt that is `retried` is lifted when its cause may have gone. If it has not, the stream halts again."""
     db.run(
-        """insert into @.halts as h (stream, cause, needs_heal) values ($1, $2, $3)
-           on conflict (stream) do update set cause = $2, needs_heal = $3 where not h.needs_heal and h.cause <> $2""",
-        stream,
-        storable(redact(cause)),
-        needs_heal,
+        """insert into @.halts as h (stream, cause, needs_heal, retried) values ($1, $2, $3, $4)
+           on conflict (stream) do update set cause = $2, needs_heal = $3, retried = h.retried and $4
+           where not h.needs_heal and h.cause <> $2""",
+        *(stream, storable(redact(cause)), needs_heal, retried),
     )
 
 
@@ -87,9 +88,13 @@ def lift(db: Database, stream: str, *, unless_cause: str = "") -> None:
     db.run("delete from @.halts where stream = $1 and cause <> $2", stream, unless_cause)
 
 
+def retry(db: Database, stream: str) -> None:
+    db.run("delete from @.halts where stream = $1 and retried", stream)
+
+
 def lift_for_new_code(db: Database) -> None:
     """A consumer that starts may bring the fix. If it does not, the same message halts it again."""
-    db.run("delete from @.halts where not needs_heal and stream = $1", PIPELINE)
+    db.run("delete from @.halts where not needs_heal and (stream = $1 or retried)", PIPELINE)
 
 
 def storable(text: str) -> str:

@@ -38,6 +38,8 @@ class Verdict(Struct):
     summary: str = ""
     complete: bool = True
     covered: str = "all rows"
+    touched: bool = False  # it covered only rows that someone else had written, and says nothing of the rest
+    left_out: dict[str, str] = field(default_factory=dict)  # the source's columns that were not compared, and why
     seconds: float = 0
     source_rows: int = 0
     replica_rows: int = 0
@@ -71,21 +73,22 @@ def save(db: Database, verdict: Verdict) -> None:
     )
     brief = msgspec.structs.replace(verdict, buckets=[], differences=[])
     db.run(
-        "insert into @.verdicts values ($1, $2, $3, $4, $5, $6, $7)",
+        "insert into @.verdicts values ($1, $2, $3, $4, $5, $6, $7, $8)",
         *(verdict.run, verdict.table, verdict.verdict, verdict.complete, verdict.at),
         *(msgspec.json.encode(report).decode() for report in (brief, stored)),
+        verdict.touched,
     )
     db.run(
-        """delete from @.verdicts where table_name = $1
-           and run <= (select run from @.verdicts where table_name = $1 order by run desc offset $2 limit 1)""",
-        verdict.table,
-        _KEPT_RUNS,
+        """delete from @.verdicts where table_name = $1 and touched = $3 and run <= (
+               select run from @.verdicts where table_name = $1 and touched = $3
+               order by run desc offset $2 limit 1)""",
+        *(verdict.table, _KEPT_RUNS, verdict.touched),
     )
 
 
 def latest(db: Database) -> dict[str, Verdict]:
     """Each table's last verdict, without its buckets and keys."""
-    last = "select brief from @.verdicts where table_name = name order by run desc limit 1"
+    last = "select brief from @.verdicts where table_name = name and not touched order by run desc limit 1"
     found = msgspec.convert(
         db.column(f"select brief from @.tables, lateral ({last}) as v where not removed"), list[Verdict]
     )
@@ -93,7 +96,9 @@ def latest(db: Database) -> dict[str, Verdict]:
 
 
 def last(db: Database, table: str) -> Verdict | None:
-    brief = db.value("select brief from @.verdicts where table_name = $1 order by run desc limit 1", table)
+    brief = db.value(
+        "select brief from @.verdicts where table_name = $1 and not touched order by run desc limit 1", table
+    )
     return msgspec.convert(brief, Verdict) if brief else None
 
 

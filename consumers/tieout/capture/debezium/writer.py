@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import Prepared
-from tieout.apply.writer import BEGAN_ANEW, HALTED, ReplicaWriter
+from tieout.apply.transaction import HALTED
+from tieout.apply.writer import BEGAN_ANEW, ReplicaWriter
 from tieout.capture.debezium import key_spellings, ordering, unchanged
 from tieout.model.errors import BadMessage
 from tieout.model.messages import Change, split_log_version
@@ -79,7 +80,7 @@ class LogWriter(ReplicaWriter):
             versions = self.replica.ledger.versions(self.tx.db, [change.key for change in partial])
             for change, lacks, version in zip(partial, lacking, versions, strict=True):
                 if lacks and change.version >= max(floor, version or 0):
-                    self.tx.fail(dead_letter(change, BadMessage(_NO_BASE)))
+                    self.tx.fail_change(dead_letter(change, BadMessage(_NO_BASE)))
                     registry.mark_unverified(
                         self.tx.db, self.replica.name, "a change came without one of its large values"
                     )

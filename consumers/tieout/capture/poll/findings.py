@@ -15,6 +15,7 @@ from tieout.store import verdicts
 from tieout.store.polls import Poll
 
 _LEAST_SILENCE = 60
+_UNATTENDED_SECONDS = 20  # With no consumer, no poll is under way that could explain a longer silence.
 _DAILY_EXPORT = "26h"
 
 
@@ -23,7 +24,7 @@ def polling(name: str, settings: PollSettings, poll: Poll, now: datetime) -> Pol
     age, silence = ((now - at).total_seconds() for at in (poll.began_at or poll.news_at, poll.news_at))
     allowed = _LEAST_SILENCE + 3 * settings.poll_interval.total_seconds()
     overdue = max(0, min(age, silence) - allowed, silence - duration(expect).total_seconds() if expect else 0)
-    return Polling(name, age, silence, overdue, poll.error, poll.withheld_deletes, poll.lateness, expect)
+    return Polling(name, age, silence, overdue, poll.error, poll.withheld_deletes, poll.lateness, expect, allowed)
 
 
 def poll_problems(poll: Polling, *, consuming: bool) -> Iterator[Problem]:
@@ -37,6 +38,9 @@ def poll_problems(poll: Polling, *, consuming: bool) -> Iterator[Problem]:
         running = "See the consumers' logs. Restart any that started before the first polled table was added."
         remedy = running if consuming else "Start a consumer with: tieout run"
         yield Problem("silent", name, f"{name} has not been polled for {poll.age:,.0f} s.", remedy)
+    elif not consuming and poll.age > poll.allowed - _LEAST_SILENCE + _UNATTENDED_SECONDS:
+        cause = f"{name} has not been polled for {poll.age:,.0f} s."
+        yield Problem("consumer", name, cause, "Start a consumer with: tieout run", "pending")
     if count := poll.withheld_deletes:
         cause = (
             f"The last snapshot of {name} lacks {counted(count, 'row')} and may have been cut short, "

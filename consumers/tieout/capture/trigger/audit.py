@@ -36,13 +36,21 @@ class Missing(Struct):
         return len(self.events) + len(self.changes)
 
 
-def find(config: Config, source: Database, target: Database, seen: Snapshot, *, whole_outbox: bool = False) -> Missing:
+def find(
+    config: Config,
+    source: Database,
+    target: Database,
+    seen: Snapshot,
+    *,
+    whole_outbox: bool = False,
+    most: int = _MOST_MISSING,
+) -> Missing:
     """What had committed at `seen` and is neither handled nor held. The caller has passed a fence since."""
     since, missing = state.read(target).audited, Missing()
     for page in outbox.owed(source, config, 0 if whole_outbox else since, seen):
         lacking = inbox.lacks(target, [event_id for _, _, event_id in page])
         missing.events += [(seq, event_id) for _, seq, event_id in page if event_id in lacking]
-        if len(missing.events) > _MOST_MISSING:
+        if len(missing.events) > most:
             break
     replicas = {
         name: replica
@@ -59,7 +67,7 @@ def find(config: Config, source: Database, target: Database, seen: Snapshot, *, 
             each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
             lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
             missing.changes += lost.union(_unhandled(target, replica, suspects))
-        if len(missing.changes) > _MOST_MISSING:
+        if len(missing.changes) > most:
             break
     return missing
 

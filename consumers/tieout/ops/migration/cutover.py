@@ -24,8 +24,9 @@ from tieout.pg.db import Database, quote, source_of, target_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
+from tieout.reconcile import replica_watch, touched
 from tieout.reconcile.table import Reconciler, Request
-from tieout.store import changelog, cutovers, held, registry, state, verdicts
+from tieout.store import changelog, cutovers, held, registry, state, touches, verdicts
 from tieout.store.registry import Replica
 
 # Those that a column owns, as a serial or an identity, and those that its default draws on.
@@ -91,6 +92,7 @@ class Cutover:
 
     def check(self) -> None:
         """The slow part, which can be done while the source is still written to."""
+        replica_watch.look(self.target)
         self._require_agreement(self.replicas)
         self._require_nothing_held()
         with self.target.transaction():
@@ -119,6 +121,11 @@ class Cutover:
                 if now != before:
                     raise Refused(f"{replica.name} is still being written to. Stop its writers first.")
             self._require_nothing_held()
+            for name, found in touches.summarise(target).items():
+                if name in self.names:
+                    raise Refused(
+                        f"{name} has changed since it was compared: {touched.account(found)}. Run this again."
+                    )
             self.report("see that writes have stopped, and that all of them are applied")
             self._advance_sequences()
             for name in self.names:
@@ -127,6 +134,7 @@ class Cutover:
                         f"The set-up of {name} has changed meanwhile. Run `tieout setup`, and then this again."
                     )
         self.report(f"stop applying {', '.join(self.names)}")
+        replica_watch.tend(target)
 
     def _has_changelog(self, replica: Replica) -> bool:
         return self.direction.capture_of(replica.spec.settings).has_changelog
@@ -142,6 +150,8 @@ class Cutover:
             if not firing:
                 raise Refused(f"The capture of {name} is disabled or gone. Restore it with: tieout setup")
             registry.note_storage(self.target, current[name], storage)  # what fires no trigger makes it unverified
+        watch.note_fingerprints(self.direction, self.source, self.target, current.values())
+        replica_watch.look(self.target)
         try:
             fence.catch_up(self.direction, self.source, self.target, self.replicas)
         except fence.NotPassed as error:
@@ -174,7 +184,8 @@ class Cutover:
         """A recent verdict stands, where a changelog accounts for all that has happened since."""
         last = verdicts.last(self.target, replica.name)
         recent = last and last.complete and last.is_good and datetime.now(UTC) - last.at < trust
-        return bool(recent) and not replica.unverified_because and self._has_changelog(replica)
+        in_doubt = replica.unverified_because or touches.see(self.target, replica, keys=False).ids
+        return bool(recent) and not in_doubt and self._has_changelog(replica)
 
     def _require_agreement(self, replicas: list[Replica]) -> None:
         if not replicas:

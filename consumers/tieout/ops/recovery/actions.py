@@ -103,4 +103,10 @@ class Rerun(Action, frozen=True):
 
 def _redone(result: Redone, noun: str, what: str) -> Outcome:
     text = f"{counted(result.done, noun)} {what}" + (f"; {result.failed:,} failed:" if result.failed else ".")
-    return Outcome("\n  ".join([text, *result.failures]), not result.failed, result)
+    lines = [text, *result.failures]
+    if unknown := result.unknown:
+        keys = ", ".join(unknown[:10]) + "…" * (len(unknown) > 10)
+        lines.append(
+            f"Check by hand {counted(len(unknown), 'row')} that someone else wrote and the ledger lacks: {keys}"
+        )
+    return Outcome("\n  ".join(lines), not result.failed, result)

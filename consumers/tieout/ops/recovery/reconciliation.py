@@ -29,6 +29,7 @@ from tieout.pg.db import Database, source_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
+from tieout.reconcile import replica_watch
 from tieout.reconcile.table import Reconciler, Request
 from tieout.store import beats, neighbours, registry, state, verdicts
 from tieout.store.verdicts import Verdict
@@ -123,6 +124,7 @@ def reconcile(
             if not config.installs:
                 identity.require_source(config, source, target)
                 identity.remember_source(config, source, target)
+            replica_watch.look(target)
             try:
                 watch.check_source(direction, source, target)
                 if config.source:
@@ -164,7 +166,7 @@ def both_ways(
 ) -> Report:
     """With no name, every table and the outbox. A verdict of the way back says so in its table's name."""
     config, stop = direction.config, threading.Event()
-    app = load_app(config) if request.repair and not names else None
+    app = load_app(config) if request.repair and not (names or request.touched) else None
     report = reconcile(direction, names, lambda *_: request, stop, on_verdict)
     mirrored = [
         t.target or name for name, t in config.tables.items() if t.owners and not t.sink and name in (names or [name])
@@ -177,7 +179,7 @@ def both_ways(
     if mirrored and direction.back:  # each direction compares the fields that it carries
         with direction.back.naming_errors():
             report.back_run = reconcile(direction.back, mirrored, lambda *_: request, stop, add).run
-    if config.installs and not names:
+    if config.installs and not (names or request.touched):
         with direction.connected() as (source, target):
             report.outbox = audit_outbox(direction, source, target, app)
     return report

@@ -1,26 +1,23 @@
 """Does again, from what the target has kept, what a wrong mapping or handler did wrongly. The source is not touched."""
 
-import logging
-import time
 from datetime import datetime
 
 from msgspec import Struct, field
 
+from tieout.apply import reproject
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
 from tieout.handlers.app import App
 from tieout.handlers.runner import HandlerRunner, applier_for
-from tieout.model.errors import ConfigError, TieoutError
-from tieout.model.messages import Change, RawEvent, aggregate_stream, table_stream
+from tieout.model.errors import ConfigError
+from tieout.model.messages import RawEvent, aggregate_stream, key_text
+from tieout.pg.db import target_of
 from tieout.pipeline.direction import Direction
-from tieout.store import archive, inbox, registry, state
+from tieout.reconcile import replica_watch
+from tieout.store import archive, inbox, registry, state, touches
 from tieout.store.held import Hold
 
-log = logging.getLogger(__name__)
-
-_ROWS = 5000
-_BYTES = 6_000_000
 _SHOWN = 10
 
 
@@ -28,6 +25,7 @@ class Redone(Struct):
     done: int = 0
     failed: int = 0
     failures: list[str] = field(default_factory=list)  # the first few
+    unknown: list[str] = field(default_factory=list)  # keys that someone else wrote, and that the ledger lacks
 
     def add(self, offered: int, holds: list[Hold]) -> None:
         self.done += offered - len(holds)
@@ -38,37 +36,28 @@ class Redone(Struct):
 
 
 def rederive(direction: Direction, name: str) -> Redone:
-    """Project every image of the ledger again. Each page has the table to itself, so the stream runs in between."""
+    """Project every image of the ledger again."""
     if direction.config.kafka is None:
         raise ConfigError("With no stream, the ledger has no images to rebuild from. Use: tieout reconcile --repair")
-    result, after, reported = Redone(), None, time.monotonic()
+    result = Redone()
     with Applier(direction) as applier:
-        state.read(applier.db)
-        if registry.require_applying(applier.db, name).spec.settings.owners:
+        state.read(db := applier.db)
+        if (replica := registry.require_applying(db, name)).spec.settings.owners:
             raise ConfigError(
                 f"Both sides write {name}, so its ledger has stale fields. Use: tieout reconcile --repair"
             )
-        page: list[Change] = []
-
-        def work(tx: Transaction) -> None:
-            applier.lock(tx, [name], [name])
-            replica = applier.replicas[name]
-            page[:] = replica.ledger.page(tx.db, name, after, _ROWS, _BYTES)
-            for entry in page:
-                entry.partial = True  # whatever columns it had when it was made
-            applier.writer(tx, name).reproject(page)
-
-        while True:
-            tx = applier.transact("repair", work)
-            if cause := tx.halts.get(table_stream(name)):
-                raise TieoutError(f"The table {name} is halted. {cause}")
-            if not page:
-                return result
-            result.add(len(page), tx.holds)
-            after = page[-1].key
-            if time.monotonic() - reported > 2:
-                reported = time.monotonic()
-                log.info("Rederiving %s: %s keys", name, f"{result.done:,}")
+        with target_of(direction.config) as target:
+            replica_watch.look(target)
+        seen = touches.see(db, replica)
+        for offered, holds in reproject.pages(applier, name):
+            result.add(offered, holds)
+        if not (replica.spec.has_source or result.failed):  # with a source, a comparison settles them
+            keys = list(seen.by_key)
+            known = zip(keys, replica.ledger.versions(db, keys), strict=True)
+            result.unknown = [key_text(key) for key, version in known if version is None]
+            with db.transaction():
+                touches.forget(db, replica.id, seen.ids)
+    return result
 
 
 def rerun(

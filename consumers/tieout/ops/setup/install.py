@@ -17,7 +17,7 @@ from tieout.model.errors import ConfigError, TieoutError, counted, nearest
 from tieout.model.lifecycle import Transition
 from tieout.model.problems import refuse
 from tieout.ops.recovery import rederive
-from tieout.ops.setup import losses, replicas, teardown
+from tieout.ops.setup import losses, replicas, teardown, watching
 from tieout.ops.status import disk
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
@@ -146,6 +146,8 @@ class Setup:
         if self.source and self.target and self.config.installs:
             identity.remember_target(self.config, self.source, self.target)
             _confirm_capture(self.direction, self.source, self.target)
+        if self.target and self.config.kafka:
+            watching.begin(self.direction, self.source, self.target, report)
         for name in remapped:
             report(f"rederive {rederive.rederive(self.direction, name).done:,} keys of {name}")
 

@@ -18,7 +18,8 @@ from tieout.ops.setup import losses
 from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
-from tieout.store import accounts, cutovers, ddl, installation, outbox, registry, state
+from tieout.reconcile import replica_watch
+from tieout.store import accounts, cutovers, ddl, installation, outbox, registry, state, watch_triggers
 
 
 def refuse_harm(forward: Direction, skip: Collection[str], *, outbox: bool, accept_loss: bool) -> str:
@@ -141,6 +142,8 @@ def remove(
                     cluster.delete(name)
                     report(f"delete the topic {name}")
         if config.target and not keep_state and target.exists():
+            for table_id in watch_triggers.installed_ids(target):  # one at a time, so that no reader waits for long
+                replica_watch.remove(target, table_id)
             with target.transaction():
                 state.migrate(target)
                 cutovers.keep(target)

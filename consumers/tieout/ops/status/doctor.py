@@ -18,6 +18,7 @@ from tieout.ops.status import inspector, notify
 from tieout.pg import catalog
 from tieout.pg.db import source_of, target_of
 from tieout.pipeline.direction import Direction
+from tieout.reconcile import replica_watch
 from tieout.store import registry, state
 
 _SKEW_SECONDS = 2
@@ -87,6 +88,7 @@ def _target(direction: Direction) -> Findings:
             yield "warning", f"The {target.side} has fsync off, so a crash can corrupt it. Turn it on."
         if target.exists() and state.read(target):
             known = registry.read(target)
+            yield from replica_watch.examine(target)
             for name, settings in patterns.expand(config, known).items():
                 if name not in known or known[name].spec.settings != settings:
                     yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
@@ -139,7 +141,8 @@ def _owner(config: Config) -> Findings:
     if config.kafka and not config.owner:
         yield (
             "warning",
-            "There is no `owner`, so one bad message halts the whole pipeline. Name one to park it instead.",
+            "There is no `owner`, so one bad message halts its table, or the whole pipeline. "
+            "Name one to park it instead.",
         )
 
 

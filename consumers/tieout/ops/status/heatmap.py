@@ -13,7 +13,7 @@ from tieout.pg.arrays import arrays
 from tieout.pg.db import Database, reader_of
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import sides
-from tieout.store import registry, verdicts
+from tieout.store import registry, touches, verdicts
 from tieout.store.verdicts import Bucket, Difference, Verdict
 
 _MOST_COLUMNS = 31
@@ -40,15 +40,12 @@ class Grid(Struct):
 
 def tables(db: Database, runs: int) -> list[tuple[TableStatus, list[Verdict]]]:
     """Each table, with its last few verdicts."""
-    found = []
-    for name, r in registry.read(db).items():
-        if not r.spec.settings.pushes:
-            past = verdicts.history(db, name, runs)
-            last = past[-1] if past else None
-            found.append(
-                (TableStatus(name, "", r.loaded, r.loaded_rows, [], r.unverified_because, last, r.cut_at, ""), past)
-            )
-    return found
+    touched, latest = touches.summarise(db), verdicts.latest(db)
+    return [
+        (TableStatus.of(replica, latest.get(name), touched.get(name)), verdicts.history(db, name, runs))
+        for name, replica in registry.read(db).items()
+        if not replica.spec.settings.pushes
+    ]
 
 
 def gap(bucket: Bucket, measure: str) -> Decimal:

@@ -1,28 +1,29 @@
 """Asks every service, and puts together a pipeline's status."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
 import psycopg
 
-from tieout.capture import watch
+from tieout.capture import describe, watch
 from tieout.capture.connector import settings as connector
 from tieout.guards import copies, hazards, identity
 from tieout.kafka.cluster import Cluster
-from tieout.model.errors import Gap, Outage, TieoutError, counted
+from tieout.model.errors import ON_THE_WAY_BACK, Gap, Outage, TieoutError, counted
 from tieout.model.messages import Partition
 from tieout.model.problems import SERVICES
 from tieout.model.retry import summary, wait_until
-from tieout.ops.status import activity, disk
+from tieout.ops.status import activity, disk, evidence, waiting
 from tieout.ops.status.report import (
     SILENT_SECONDS,
+    Evidence,
     PartitionStatus,
     Status,
     TableStatus,
     age,
-    judge_heartbeat,
     judge_target,
 )
 from tieout.pg.db import Database, source_of, target_of
@@ -42,9 +43,12 @@ from tieout.store import (
     progress,
     registry,
     state,
+    touches,
     verdicts,
 )
 from tieout.twoway import resolution
+
+_PATIENCE_SECONDS = 10
 
 
 def gather(direction: Direction) -> Status:
@@ -58,8 +62,8 @@ class Inspector:
     def __init__(self, direction: Direction) -> None:
         self.direction = direction
         self.config = config = direction.config
-        self._source = source_of(config) if config.source else None
-        self._target = target_of(config) if config.target else None
+        self._source = source_of(config).impatient(_PATIENCE_SECONDS) if config.source else None
+        self._target = target_of(config).impatient(_PATIENCE_SECONDS) if config.target else None
         self._cluster = Cluster(config) if config.kafka else None
         self._back = Inspector(direction.back) if direction.back else None
 
@@ -72,7 +76,7 @@ class Inspector:
     def status(self) -> Status:
         config = self.config
         now = Status(config.name, config.owner)
-        target, rows = None, []
+        target, rows, is_waiting = None, [], False
         if self._target:
             with _reaching(now, "target", self._target.side):
                 now.clock_skew["target"] = _skew(self._target)
@@ -85,11 +89,19 @@ class Inspector:
                     self._read_source(now, self._source, target)
                 if target:
                     identity.require(config, self._source, target)
+                    if config.kafka:
+                        evidence.of_source_tables(now, watch.unseen_changes(self.direction, self._source, target))
+                        evidence.of_sections(
+                            now, config, registry.read(target), describe.candidates(config, self._source)
+                        )
+                        is_waiting = not now.consumers and waiting.in_source(config, self._source, target)
                     for schema in copies.find(config, self._source, target):
                         now.add("copy", schema, copies.trouble(schema))
         if self._cluster:
             with _reaching(now, "kafka"):
                 self._read_kafka(now, self._cluster, target, rows)
+                if target and not now.consumers:
+                    is_waiting = is_waiting or waiting.in_kafka(config, now.partitions)
         if config.has_connector:
             with _reaching(now, "connect"):
                 for connect in connector.connects_of(config, patient=False):
@@ -99,14 +111,30 @@ class Inspector:
                             now.add("connect", "connector", connector.trouble(connect, found))
         rows = [row for row in rows if row.topic not in self.direction.unmarked_topics]
         if rows:
-            judge_heartbeat(now, config.sides, rows)
+            evidence.of_heartbeat(now, config.sides, rows)
+        if target and config.kafka:
+            evidence.of_consumer(now, waiting=is_waiting)
+        evidence.of_jobs(now)
+        for service in now.reachable:
+            now.shows(Evidence("service", service, None if any(p.code == service for p in now.problems) else 0, 0))
         if self._back:
             self._add_back(now, self._back)
+        if not now.problems:  # whatever forgets to say why its evidence is missing must not leave status green
+            for one in (one for one in now.evidence if not one.is_fresh):
+                now.add(
+                    "evidence",
+                    one.part,
+                    f"There is no fresh evidence of the {one.part} {one.subject}.",
+                    "Run: tieout doctor",
+                )
         return now
 
     def _add_back(self, now: Status, other: "Inspector") -> None:
+        if not all(now.reachable.get(side, True) for side in ("source", "target")):  # it would wait for them again
+            return
         now.back = back = other.status()
         said = () if all(now.reachable.values()) else SERVICES  # both directions have the same services
+        now.unknowns += [ON_THE_WAY_BACK + text for text in back.unknowns]
         for problem in back.problems:
             if problem.code == "conflict":  # there is one list of them
                 now.extend([problem])
@@ -128,28 +156,30 @@ class Inspector:
         now.missing, now.scheduled_at = found.missing, found.scheduled_at
         now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
         now.consumers = fence.consumers(target) if self.config.kafka else None
-        latest, replicas = verdicts.latest(target), registry.read(target)
+        # In this order, since a touch can give way to an unverified table, and that to a verdict.
+        touched, replicas, latest = touches.summarise(target), registry.read(target), verdicts.latest(target)
         now.tables = [
-            TableStatus(
-                r.name,
-                str(r.spec.target),
-                r.loaded or not self.config.kafka,
-                r.loaded_rows,
-                [*r.spec.unmapped, *r.unknown],
-                r.unverified_because,
-                None if r.cut_at else latest.get(r.name),
-                r.cut_at,
-                schedule.of_table(self.direction, r.spec).schedule if r.is_comparable else "never",
+            TableStatus.of(
+                r, latest.get(r.name), touched.get(r.name), schedule.of_table(self.direction, r.spec).schedule
             )
             for r in replicas.values()
             if not r.spec.settings.pushes
         ]
+        for table in () if self.config.kafka else now.tables:  # with no stream, there is no load to wait for
+            table.loaded = True
         groups = self.direction.by_capture(replicas.values())
         now.activity = activity.read(
             target, [poll for capture, its in groups for poll in capture.pollings(target, its)]
         )
         now.jobs = jobs.read(target)
         judge_target(now, self.config)
+        if self.config.kafka:
+            evidence.of_sections(now, self.config, replicas, [])
+            evidence.of_replicas(now, self.config, target, touched)
+        for replica in (r for r in replicas.values() if not (r.cut_at or r.spec.settings.pushes)):
+            evidence.of_verdict(now, self.direction, replica, latest.get(replica.name))
+        for poll in now.activity.polls:
+            now.shows(Evidence("poll", poll.table, None if poll.error else min(poll.age, poll.silence), poll.allowed))
         for capture, its in groups:
             now.extend(capture.problems(target, its))
         now.extend(now.activity.problems())
@@ -168,7 +198,6 @@ class Inspector:
             now.extend(disk.problems(now.holdings, source.side))
         if target:
             watch.check_source(self.direction, source, target)
-            now.extend(watch.unseen_changes(self.direction, source, target))
         elif health is None:
             now.add("source", "", "This pipeline is not set up in the source.", "Run: tieout setup")
         elif missing := accounts.read(source, self.config).missing:
@@ -208,7 +237,7 @@ class Inspector:
             for p in now.partitions
             if p.topic in self.direction.unmarked_topics
             and p.lag
-            and (p.lag_seconds is None or p.lag_seconds > SILENT_SECONDS)
+            and (p.lag_seconds is None or p.lag_seconds > evidence.FRESH_SECONDS)
         }
 
         def behind() -> list[str]:
@@ -224,7 +253,8 @@ class Inspector:
                 if now.consumers
                 else "Start a consumer with: tieout run"
             )
-            now.add("behind", "", f"The target is behind on {topics[0]}.", remedy)
+            pending = all((p.lag_seconds or math.inf) <= SILENT_SECONDS for p in now.partitions if p.lag)
+            now.add("behind", "", f"The target is behind on {topics[0]}.", remedy, pending=pending)
 
 
 @contextlib.contextmanager

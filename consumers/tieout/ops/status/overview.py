@@ -52,8 +52,8 @@ def _answer(now: Status) -> tuple[Literal["good", "unsure", "bad"], str]:
         return "bad", f"The pipeline needs attention: {counted(len(now.problems), 'problem')}."
     if now.problems:
         return "unsure", "The copy is not ready yet."
-    if unproved := sum(table.verdict is None for table in now.tables):
-        return "unsure", f"Nothing is known to be wrong, with {counted(unproved, 'table')} not reconciled yet."
+    if now.unknowns:
+        return "unsure", "Nothing is known to be wrong, but not everything can be checked."
     return "good", "The copy is right." if now.tables else "All is well."
 
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
-from tieout.config import Config, Sides
+from tieout.config import Config
 from tieout.model.errors import counted
 from tieout.model.problems import Problem
 from tieout.ops.status.activity import Activity
-from tieout.store import progress, state
+from tieout.store import state
 from tieout.store.disk_usage import DiskUsage
 from tieout.store.held import Group
 from tieout.store.jobs import JobRecord
+from tieout.store.registry import Replica
+from tieout.store.touches import Touched
 from tieout.store.verdicts import Verdict
 
 SILENT_SECONDS = 60
@@ -26,6 +29,19 @@ class PartitionStatus(Struct):
     lag_seconds: float | None = None
 
 
+class Evidence(Struct):
+    """That one part of the pipeline is right. An age of 0 means that this status has seen it for itself."""
+
+    part: Literal["service", "consumer", "heartbeat", "job", "source table", "replica", "verdict", "poll"]
+    subject: str
+    age: float | None  # in seconds. None if there is no evidence
+    limit: float | None  # None if it does not expire
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.age is not None and (self.limit is None or self.age <= self.limit)
+
+
 class TableStatus(Struct, rename={"unverified_because": "doubt"}):
     name: str
     target: str
@@ -36,19 +52,29 @@ class TableStatus(Struct, rename={"unverified_because": "doubt"}):
     last: Verdict | None
     cut_at: datetime | None
     schedule: str
+    touched: Touched | None = None  # writes to the replica by others, whose rows have not been seen to be right
+
+    @classmethod
+    def of(cls, r: Replica, last: Verdict | None, touched: Touched | None, schedule: str = "never") -> Self:
+        known = (r.name, str(r.spec.target), r.loaded, r.loaded_rows, r.lacking, r.unverified_because)
+        return cls(*known, None if r.cut_at else last, r.cut_at, schedule if r.is_comparable else "never", touched)
 
     @property
     def verdict(self) -> str | None:
         if self.cut_at:
             return "cut over"
+        if self.touched and self.touched.rows:
+            return "diverged"
         last = self.last.verdict if self.last else None
-        return "unverified" if self.unverified_because and last != "diverged" else last
+        return "unverified" if (self.unverified_because or self.touched) and last != "diverged" else last
 
 
 class Status(Struct):
     name: str
     owner: str | None
     problems: list[Problem] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)  # each that is not fresh is among the problems
+    unknowns: list[str] = field(default_factory=list)  # what this pipeline cannot check, however well it runs
     reachable: dict[str, bool] = field(default_factory=dict)
     connector: str | None = None
     slot: str | None = None
@@ -75,6 +101,11 @@ class Status(Struct):
     def add(self, code: str, subject: str, cause: str, remedy: str = "", *, pending: bool = False) -> None:
         self.extend([Problem(code, subject, cause, remedy, "pending" if pending else "error")])
 
+    def shows(self, evidence: Evidence) -> bool:
+        """Returns whether it is fresh."""
+        self.evidence.append(evidence)
+        return evidence.is_fresh
+
     def extend(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
             if all(known.text != problem.text for known in self.problems):
@@ -95,36 +126,8 @@ def judge_target(now: Status, config: Config) -> None:
         if group.state == "dead":
             cause = f"{counted(group.count, 'dead letter')} in {group.stream}: {group.cause}."
             now.add("dead", f"{group.stream} {group.cause}", cause, see_letters)
-    if not now.problems and (count := sum(group.count for group in now.held)):
+    if not (now.halts or any(g.state == "dead" for g in now.held)) and (count := sum(g.count for g in now.held)):
         now.add("held", "", f"{count:,} messages are held, and follow as soon as they can.", see_letters, pending=True)
     if now.missing:
         cause = f"{now.missing:,} messages that the {config.sides.source} sent have not arrived."
         now.add("missing", "", cause, "Deliver them with: tieout heal")
-    for table in now.tables:
-        name, last = table.name, table.last
-        if not table.loaded:
-            cause = f"{name} is not loaded yet ({counted(table.loaded_rows, 'row')} so far)."
-            now.add("loading", name, cause, "`tieout run` loads it.", pending=True)
-        elif table.unverified_because and table.verdict != "diverged":
-            remedy = "`tieout run` checks it, and so does: tieout reconcile --repair"
-            now.add("unverified", name, f"{name} is unverified: {table.unverified_because}.", remedy, pending=True)
-        elif last and last.verdict in ("diverged", "unverified"):
-            details = f"`{config.command} reconcile {name}` has the details"
-            now.add(last.verdict, name, f"{name} is {last.verdict} ({details}). {last.summary}")
-
-
-def judge_heartbeat(now: Status, sides: Sides, rows: list[progress.Progress]) -> None:
-    if not (times := [row.fence_at for row in rows if row.fence_at]):
-        cause = f"No heartbeat has reached the {sides.target} yet."
-        now.add("heartbeat", "", cause, "Start a consumer with: tieout run", pending=True)
-        return
-    now.heartbeat_age = age(now, min(times))
-    if (old := now.heartbeat_age or 0) > SILENT_SECONDS and all(halt.stream != state.PIPELINE for halt in now.halts):
-        behind = f"The {sides.target} is {old:,.0f} s behind"
-        if not now.consumers:
-            now.add("behind", "", f"{behind}, and no consumer is running.", "Start one with: tieout run")
-        elif any(partition.lag for partition in now.partitions):
-            now.add("behind", "", f"{behind}.", "See the consumers' logs, or start more of them.")
-        else:
-            cause = f"The {sides.source} has been silent for {old:,.0f} s, though it should beat every 5."
-            now.add("silent", "", cause, "Run: tieout doctor")
