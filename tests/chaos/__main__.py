@@ -6,13 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.chaos import promise
 from tests.chaos.run import run
 from tests.support.pipeline import Pipeline
 from tieout.stack.local import Stack
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos")
 parser.add_argument("--messages", type=int, default=1_000_000)
-parser.add_argument("--faults", type=int, default=200)
+parser.add_argument("--faults", type=int, default=200, help="for the fault test; 0 leaves it out")
+parser.add_argument("--rounds", type=int, default=100, help="for the test of status; 0 leaves it out")
 parser.add_argument("--brokers", type=int, choices=[1, 3], default=1)
 parser.add_argument("--seed", type=int, default=1)
 options = parser.parse_args()
@@ -21,15 +23,17 @@ logs = Path(tempfile.mkdtemp(prefix="tieout-chaos-logs-"))
 print(f"The consumers' logs are in {logs}")
 stack = Stack(Path(tempfile.mkdtemp(prefix="tieout-chaos-")), options.brokers)
 stack.up()
-p = Pipeline(stack, logs)
+report, violations = functools.partial(print, flush=True), []
+faults = functools.partial(run, messages=options.messages, faults=options.faults, pause=0.7, rate=6000)
+status = functools.partial(promise.run, rounds=options.rounds)
 try:
-    report = functools.partial(print, flush=True)
-    violations = run(
-        p, seed=options.seed, messages=options.messages, faults=options.faults, pause=0.7, rate=6000, report=report
-    )
+    for test in [status] * bool(options.rounds) + [faults] * bool(options.faults):
+        p = Pipeline(stack, logs)
+        try:
+            violations += test(p, seed=options.seed, report=report)
+        finally:
+            p.close()
 finally:
-    for process in p.processes:
-        process.kill()
     stack.down(delete=True)
 print(*violations[:50], sep="\n")
 sys.exit(bool(violations))

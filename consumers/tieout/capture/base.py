@@ -265,6 +265,10 @@ class Capture(Generic[S]):
         """For a fence that is not being passed: a reason that no waiting will change."""
         return None
 
+    def blind_spot(self, table: Table) -> str | None:
+        """What can go wrong with a table's stream that only a comparison would show."""
+        return None
+
     def pollings(self, target: Database, replicas: list[Replica]) -> list[Polling]:
         return []
 

@@ -223,6 +223,7 @@ class Reconciler:
         verdict.unconfirmed += confirmer.unconfirmed
         if (refusal := request.refusal or limit.refusal) and verdict.diverged:
             verdict.notes.append(refusal)
+            verdict.refused = request.repair
         if kept_unknown:
             verdict.notes.append(
                 f"tieout leaves {counted(kept_unknown, 'extra row')} that it never wrote. "

@@ -48,6 +48,7 @@ class Verdict(Struct):
     changed: int = 0
     extra: int = 0
     repaired: int = 0
+    refused: bool = False  # a repair was asked for, and was held back
     unconfirmed: int = 0
     notes: list[str] = field(default_factory=list)
     by: tuple[str, ...] = ()

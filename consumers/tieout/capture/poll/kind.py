@@ -154,6 +154,11 @@ class PollCapture(Capture[PollSettings]):
     def note_repairs(self, db: Database, replica: Replica, present: Mapping[Key, bool]) -> None:
         polls.note_repairs(db, replica.id, present)
 
+    def blind_spot(self, table: Table) -> str | None:
+        settings = PollSettings.of(table.settings)
+        by_cursor = settings.cursor and not settings.changes
+        return "Only a comparison finds a deleted row, or an edit that left its cursor alone." if by_cursor else None
+
     def pollings(self, target: Database, replicas: list[Replica]) -> list[Polling]:
         known, now = polls.read(target), target.now()
         return [

@@ -98,6 +98,9 @@ class TopicCapture(EnvelopeCapture[TopicSettings]):
             elif name in batch.prepared:
                 batch.prepared[name].restamp()
 
+    def blind_spot(self, table: Table) -> str:
+        return "Its connector sends us no heartbeat, so only a comparison shows whether it has stalled."
+
     def checks(self) -> dict[str, Callable[[], Findings]]:
         return (
             {"foreign connectors": lambda: as_problems(settings_check.problems(self.config))}

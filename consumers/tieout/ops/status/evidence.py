@@ -134,16 +134,15 @@ def of_verdict(now: Status, direction: Direction, replica: Replica, last: Verdic
     elif not is_fresh:
         now.add("overdue", name, f"{name} was last compared {ago(last.at)}, which is too long ago.", check)
     elif not direction.config.kafka:
-        now.unknowns.append(f"{name} agreed {ago(last.at)}. With no stream, nothing is known of it since.")
-    elif not direction.capture_of(table.settings).can_fence:
-        now.unknowns.append(
-            f"{name} agreed {ago(last.at)}, and has all that is in its topic. Its connector sends us no heartbeat, "
-            "so only the next comparison can show that it has stalled."
-        )
+        now.unknowns.append(f"{name} was right {ago(last.at)}. With no stream, nothing is known of it since.")
+    elif blind_spot := direction.capture_of(table.settings).blind_spot(table):
+        now.unknowns.append(f"{name} was right {ago(last.at)}, and has all that was sent since. {blind_spot}")
 
 
 def _remedy(direction: Direction, table: Table, last: Verdict) -> str:
     command = f"{direction.config.command} reconcile {table.name}"
+    if last.refused:  # its summary says what to run
+        return ""
     if not last.diverged and last.verdict == "unverified":
         return f"To try again: {command}"
     unfenced = direction.config.kafka and not direction.capture_of(table.settings).can_fence
