@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from tieout.apply.projection import Columns, Rows
+from tieout.model import flaws
 from tieout.model.errors import BadMessage, Drift
 from tieout.model.messages import NO_IMAGE, Change, image_type, split_log_version
 from tieout.model.tables import Table
@@ -33,6 +34,8 @@ class Prepared:
         self._ledger = replica.ledger
         self.changes = list(changes) if in_order else _latest(table, changes)
         self.claim = replica.ledger.parameters(self.changes)
+        if any("\0" in keys for keys in self.claim[: len(table.key)]):
+            raise BadMessage("A key has a NUL")  # `check` says which
         self._all = self._rows(self.changes)
 
     @property
@@ -47,7 +50,13 @@ class Prepared:
 
     def rows(self, part: list[Change]) -> Rows:
         """The parameters for some of `changes`."""
-        return self._all if len(part) == len(self.changes) else self._rows(part)
+        rows = self._all if len(part) == len(self.changes) else self._rows(part)
+        if len(part) == 1 and any("\0" in column for columns in rows.live.values() for column in columns):
+            image = _rename(self._table, _image(part[0].raw) or {})
+            for name in self._table.inputs(tuple(self._table.mapping)):
+                if "\0" in (text := image.get(name) or ""):
+                    raise flaws.refusal(f"column {name}", text)
+        return rows
 
     def _rows(self, changes: list[Change]) -> Rows:
         gone = [change.key for change in changes if change.raw == NO_IMAGE]
@@ -95,6 +104,8 @@ def check(table: Table, change: Change) -> None:
     """Raise if this one change is malformed, or shows that the table has drifted."""
     if len(change.key) != len(table.key):
         raise BadMessage("The change has no whole key")
+    if "\0" in (key := "".join(change.key)):
+        raise flaws.refusal("key", key)
     if (image := _image(change.raw)) is not None:
         _fillable(table, change, _rename(table, image))
         _check_enums(table, [image])

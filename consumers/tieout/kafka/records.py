@@ -8,6 +8,7 @@ from uuid import UUID
 
 import msgspec
 
+from tieout.model import flaws
 from tieout.model.errors import BadMessage
 from tieout.model.messages import (
     STREAMS,
@@ -43,6 +44,11 @@ def decode(records: Sequence[Record], others: Decoders | None = None) -> list[Me
         except _MALFORMED as error:
             problem = f"it has no {error} header" if isinstance(error, KeyError) else str(error)
             message = Unreadable(record, BadMessage(f"Not a message that this tieout can read: {problem}"))
+        if type(message) is Change and "\0" in "".join(message.key):  # no table of ours can be asked for that key
+            key = flaws.spelled(message.ordering_key)
+            message = Unreadable(
+                record, flaws.refusal("key", "".join(message.key)), message.event_id, message.stream, key
+            )
         if message.record is None:
             message.record = record
         messages.append(message)
@@ -60,6 +66,10 @@ def _event(record: Record) -> RawEvent | Change:
     traceparent, route = headers.get("traceparent"), headers.get("route")
     parent = traceparent.decode() if traceparent else None
     key, payload = (record.key() or b"").decode(), record.value() or b"null"
+    if "flaw" in headers and ("\0" in aggregate + key + type or b"\0" in payload + (route or b"")):
+        flaw = f"Its {headers['flaw'].decode()}. Emit it again as it should be, and discard this"
+        aggregate, key, type = map(flaws.spelled, (aggregate, key, type))
+        route = route and flaws.in_json(route.decode()).encode()
     return RawEvent(
         event_id, aggregate, key, type, payload, at, parent, record, flaw, kind, _route(route) if route else _NO_ROUTE
     )

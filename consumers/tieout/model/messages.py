@@ -82,13 +82,18 @@ class StoredRecord:
         return self._offset
 
 
-def event_record(topic: str, key: str, payload: bytes | None, headers: Sequence[str | None]) -> StoredRecord:
-    """As the connector makes it. `headers` are the values of `_HEADERS`."""
+def event_record(
+    topic: str, key: str, payload: bytes | None, headers: Sequence[str | None], flaw: str | None = None
+) -> StoredRecord:
+    """As the connector makes it. `headers` are the values of `_HEADERS`. Only the relay can find a `flaw`."""
     return StoredRecord(
         topic,
         key.encode(),
         payload,
-        list(zip(_HEADERS, [(h or "").encode() for h in headers], strict=True)),
+        [
+            *zip(_HEADERS, [(h or "").encode() for h in headers], strict=True),
+            *([("flaw", flaw.encode())] if flaw else ()),
+        ],
     )
 
 

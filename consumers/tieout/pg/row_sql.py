@@ -8,9 +8,14 @@ from tieout.pg.db import literal, quote
 ROW_DIGEST = "md5(row(t.*)::text)"  # An undo compares this to see that a row has not changed since.
 
 
+def printed(sql: str) -> str:
+    """A value of any type as its text literal: t, where a cast would give true."""
+    return f"case when num_nulls({sql}) = 0 then concat({sql}) end"
+
+
 def image_of(names: Sequence[str]) -> str:
     """These columns of a row `t`, as a JSON object of text literals."""
-    texts = ", ".join(f"case when num_nulls(t.{quote(name)}) = 0 then concat(t.{quote(name)}) end" for name in names)
+    texts = ", ".join(printed(f"t.{quote(name)}") for name in names)
     return f"json_object(array[{', '.join(map(literal, names))}], array[{texts}])"
 
 

@@ -137,7 +137,7 @@ class Comparison:
 
     def _bucket_query(self, side: Side, page: str) -> str:
         by = [side.values[name].sql for name in self._settings.by]
-        label = f"array[{', '.join(f'{value}::text' for value in by)}]::text[]"
+        label = f"array[{', '.join(side.charset.shown(f'{value}::text') for value in by)}]::text[]"
         sums = "".join(f", sum({side.values[name].sql}::numeric)" for name in self._settings.sum)
         return f"""select {side is self._sides[0]}, {self._bucket(side)}, {label}, count(*),
                    sum({side.fingerprint}){sums}

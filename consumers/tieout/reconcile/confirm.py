@@ -28,6 +28,10 @@ class Diverged(Struct):
     def kind(self) -> Kind:
         return "extra" if self.candidate.source is None else "missing" if self.candidate.target is None else "changed"
 
+    @property
+    def is_flawed(self) -> bool:
+        return bool(self.candidate.source and self.candidate.source.is_flawed)
+
 
 def differ(source: Seen | None, target: Seen | None) -> bool:
     return (source and source.hash) != (target and target.hash)

@@ -28,6 +28,7 @@ class Repairer:
 
     def repair(self, diverged: list[Diverged]) -> None:
         name = self._replica.name
+        diverged = [one for one in diverged if not one.is_flawed]
         gone = [
             (one, Change(1, "change", name, one.candidate.key, one.stamp, REPAIRED))
             for one in diverged

@@ -5,13 +5,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tieout.apply.conversions import narrows
+from tieout.model import flaws
+from tieout.model.errors import counted
 from tieout.model.tables import NUMBERS, Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
+from tieout.pg.charsets import Charset, charset_of
 from tieout.pg.db import Database, literal, quote, quote_all
 from tieout.pg.mapping import lookback_column
-from tieout.pg.row_sql import key_casts, live
+from tieout.pg.row_sql import key_casts, live, printed
 
+STAGING = "pg_temp"  # the schema of a staged copy
+FLAW = '"tieout flaw"'  # its column that says why a row could not be copied whole
+_FLAWED = "flawed"  # in place of such a row's xmin
+_MOST_NAMED = 10
 _PAGE_ROWS = 250_000
 # PostgreSQL's own hash sees every bit of these types. That of others does not: it ignores a numeric's sign, and folds
 # a bigint or a timestamp to 32 bits. Those are hashed as bytes or as text.
@@ -34,6 +41,11 @@ class Seen(NamedTuple):
     hash: int
     xmin: str
 
+    @property
+    def is_flawed(self) -> bool:
+        """It has a value that no replica can hold, so its copy is to be neither written nor deleted."""
+        return self.xmin == _FLAWED
+
 
 @dataclass(eq=False)
 class Side:
@@ -50,10 +62,29 @@ class Side:
     window: str = "true"
     same_encoding: bool = True
     refresh: Callable[[Sequence[Sequence[str]]], None] | None = None  # of a staged copy, whose rows have no history
+    keyed: str = "true"  # the condition that a replica could hold a row's key
+    flaw: str | None = None  # what names a row that a replica cannot hold, and why; NULL for any other row
+
+    @property
+    def charset(self) -> Charset:
+        return charset_of(self.db)
 
     @property
     def xmin(self) -> str:
-        return "'0'" if self.refresh else "xmin::text"
+        xmin = "'0'" if self.refresh else "xmin::text"
+        return f"case when {self.flaw} is null then {xmin} else '{_FLAWED}' end" if self.flaw else xmin
+
+    def flawed(self) -> str | None:
+        """What to tell a person of the rows that a replica cannot hold, if there are any."""
+        select = f"""select flaw, count(*) over () from (select {self.flaw} as flaw from {self.relation}
+                     where ({self.window}) is not false) as found where flaw is not null limit {_MOST_NAMED}"""
+        if not (rows := self.db.rows(select) if self.flaw else []):
+            return None
+        named = "; ".join(flaw for flaw, _ in rows) + "; and more" * (rows[0][1] > len(rows))
+        return (
+            f"{counted(rows[0][1], 'row')} cannot be copied: {named}. "
+            "Mend or delete each in the source, or `exclude` the column, and run: tieout reconcile --repair"
+        )
 
     def only(self, keys: Sequence[Sequence[str]]) -> None:
         rows = (
@@ -71,7 +102,8 @@ class Side:
             return value.sql
         if value.type in _AS_BYTES:
             return f"{_AS_BYTES[value.type]}({value.sql})"
-        return f'{value.sql}::text collate "C"' if self.same_encoding else f"convert_to({value.sql}::text, 'UTF8')"
+        text = f"{value.sql}::text"
+        return f'{text} collate "C"' if self.same_encoding else f"convert_to({self.charset.shown(text)}, 'UTF8')"
 
     @property
     def fingerprint(self) -> str:
@@ -86,7 +118,7 @@ class Side:
         key, past = quote_all(self.order), "true"
         while True:
             select = (
-                f"select {key} from {self.relation} where {past} and {self.window} "
+                f"select {key} from {self.relation} where {past} and {self.window} and {self.keyed} "
                 f"order by {key} offset {_PAGE_ROWS} limit 1"
             )
             row = self.db.literals().execute(self.db.text(select)).fetchone()
@@ -128,9 +160,8 @@ class Side:
 
     def glimpse(self, keys: Sequence[Sequence[str]], width: int) -> list[list[tuple[str, str | None]]]:
         """For each key and column, a hash of the value and the start of its text."""
-        columns = ", ".join(
-            f"{self.hash_of([name])}::text, left({value.sql}::text, {width})" for name, value in self.values.items()
-        )
+        starts = {name: self.charset.shown(f"left({value.sql}::text, {width})") for name, value in self.values.items()}
+        columns = ", ".join(f"{self.hash_of([name])}::text, {start}" for name, start in starts.items())
         rows = self.db.column(self.by_keys(f"array[{columns}]"), *arrays(keys, len(self.key)))
         return [list(zip(row[::2], row[1::2], strict=True)) if row else [] for row in rows]
 
@@ -139,16 +170,17 @@ def both(table: Table, source: Database, target: Database, seed: int, since: str
     # What the target owns, the other direction compares. The way back to a polled side cannot.
     compared = [name for name in table.mapping if name not in table.theirs or table.settings.sink]
     origins, copies = ({name: _comparable(table, name)[side] for name in compared} for side in (0, 1))
-    types, printed = [column.base for column in table.key_columns], [f"concat({quote(name)})" for name in table.key]
+    types, literals = [column.base for column in table.key_columns], [f"concat({quote(name)})" for name in table.key]
     wanted = f"({table.settings.where or 'true'}\n)"
-    left = Side(source, qualified(table.source), table.key, types, printed, table.target_key, origins, wanted, seed)
-    printed = [
+    left = Side(source, qualified(table.source), table.key, types, literals, table.target_key, origins, wanted, seed)
+    _set_flawed_apart(left, table)
+    literals = [
         f"concat({quote(name)}::{origin.sized})" if cast.startswith("numeric::") else f"concat({quote(name)})"
         for name, origin, cast in zip(table.target_key, table.key_columns, key_casts(table), strict=True)
     ]
     relation = f"{qualified(table.target)} t"
     right = Side(
-        target, relation, table.target_key, key_casts(table), printed, table.target_key, copies, live(table), seed
+        target, relation, table.target_key, key_casts(table), literals, table.target_key, copies, live(table), seed
     )
     same_encoding = source.value("show server_encoding") == target.value("show server_encoding")
     left.order, right.order = table.source.key_order, table.target.key_order
@@ -157,6 +189,30 @@ def both(table: Table, source: Database, target: Database, seed: int, since: str
         if since and (column := lookback_column(table)):
             side.window = f"{side.values[column].sql} >= {literal(since)}"
     return left, right
+
+
+def keyed(staged: Table) -> str:
+    return f"({FLAW} is null or num_nulls({quote_all(staged.key)}) = 0)"
+
+
+def _set_flawed_apart(source: Side, table: Table) -> None:
+    """A flawed row counts as present, so that its copy is not extra. One with a flawed key can have no copy."""
+    charset = source.charset
+    if table.source.schema == STAGING:  # `where` cannot judge a row that lacks a value
+        source.flaw, source.keyed = FLAW, keyed(table)
+        source.present = f"({FLAW} is not null or {source.present})"
+    elif charset.has_gaps:
+        key = f"left(concat_ws(', ', {', '.join(map(charset.shown, source.key_literals))}), 200)"
+        causes = " ".join(
+            f"when not {charset.fits(f'{quote(name)}::text')} then {literal(f'{name} {flaws.foreign_byte()}')}"
+            for name in dict.fromkeys([*table.key, *table.inputs(list(source.values))])
+        )
+        flaw = f"'key ' || {charset.shown(key)} || ', whose column ' || case {causes} end"
+        source.flaw = f"case when {source.present} then {flaw} end"
+        source.keyed = " and ".join(map(charset.fits, source.key_literals))
+    else:
+        return
+    source.present = f"{source.present} and {source.keyed}"
 
 
 def _comparable(table: Table, name: str) -> tuple[Value, Value]:
@@ -177,7 +233,7 @@ def _comparable(table: Table, name: str) -> tuple[Value, Value]:
     elif narrows(source, target):
         left, right, type = origin, f"{copy}::text::{source.base}", source.base
     else:
-        text = f"(case when num_nulls({origin}) = 0 then concat({origin}) end)"  # as the ledger has it: t, not true
+        text = f"({printed(origin)})"  # as the ledger has it
         left = f"{text}::{target.base if target.category == 'S' else target.sized}" if target.builtin else text
         right, type = copy, target.portable
     return Value(left, type), Value(right, type)

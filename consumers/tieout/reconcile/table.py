@@ -161,7 +161,8 @@ class Reconciler:
         repairer = Repairer(self._applier, replica, sides, verdict.run, table)
         kinds: Counter[str] = Counter()
         kept_unknown = 0
-        for page in filter(None, (_beyond(tolerance, table, sides, page) for page in confirmer.diverged(comparison))):
+        sound = ([one for one in page if not one.is_flawed] for page in confirmer.diverged(comparison))
+        for page in filter(None, (_beyond(tolerance, table, sides, page) for page in sound)):
             comparison.confirm([one.candidate for one in page])
             kinds.update(one.kind for one in page)
             verdict.missing, verdict.changed, verdict.extra = kinds["missing"], kinds["changed"], kinds["extra"]
@@ -205,7 +206,9 @@ class Reconciler:
         ):
             verdict.notes.append("Some keys changed while they were being checked. Run it again.")
             unsure = True
-        _conclude(verdict, verdict.diverged - repairer.repaired - repairer.overtaken, unsure)
+        if flawed := sides[0].flawed():
+            verdict.notes.append(flawed)
+        _conclude(verdict, verdict.diverged - repairer.repaired - repairer.overtaken + bool(flawed), unsure)
 
 
 def _beyond(tolerance: float, table: Table, sides: tuple[Side, Side], page: list[Diverged]) -> list[Diverged]:

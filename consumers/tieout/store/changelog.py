@@ -8,18 +8,33 @@ from uuid import UUID
 import msgspec
 
 from tieout.config import Config
+from tieout.model.flaws import in_json
 from tieout.model.messages import Change, StoredRecord, kafka_key
 from tieout.pg.arrays import array
+from tieout.pg.charsets import Charset, charset_of
 from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot
 from tieout.store.accounts import PAGE_ROWS, PRUNED_AT_ONCE, delete_oldest, read_detached
 
+_LARGEST_MESSAGE = 900_000  # as in write_message, which counts bytes before they have become UTF-8
 _key = msgspec.json.Decoder(tuple[str | None, ...] | None)
 
 
 def oversize(db: Database, pointer: Change) -> bytes | None:
-    payload = db.value("select payload from @.oversize where version = $1", pointer.version)
-    return payload.encode() if payload and str(pointer.event_id) in payload[:60] else None
+    either = """coalesce((select payload from @.oversize where version = $1),
+                         (select payload from @.changelog where version = $1 and not payload like '%"oversize"}'))"""
+    found = db.value(f"select {charset_of(db).exact(either)}", pointer.version)
+    payload = _json(charset_of(db), found or "")
+    return payload if str(pointer.event_id).encode() in payload[:60] else None
+
+
+def _json(charset: Charset, selected: Any) -> bytes:
+    return in_json(charset.decode(selected)).encode()
+
+
+def _known_key(db: Database) -> str:
+    """No ledger can be asked for a key that has no UTF-8 form."""
+    return f"case when {charset_of(db).fits('key')} then key else table_name || ':null' end"
 
 
 class ChangePage(NamedTuple):
@@ -34,7 +49,8 @@ class ChangePage(NamedTuple):
 
 def changes(db: Database, since: int, seen: Snapshot, with_ids: Sequence[str]) -> Iterator[ChangePage]:
     select = f"""select max(array[xid, version]), table_name, array_agg(xid)::text, array_agg(version)::text,
-                        string_agg(key, chr(30)), (array_agg(id) filter (where table_name = any ($4::text[])))::text
+                        string_agg({_known_key(db)}, chr(30)),
+                        (array_agg(id) filter (where table_name = any ($4::text[])))::text
                  from (select * from @.changelog
                        where (xid, version) > ($1, $2) and pg_visible_in_snapshot(xid::text::xid8,
                          $3::text::pg_snapshot)
@@ -71,10 +87,13 @@ def change_records(db: Database, config: Config, places: Sequence[tuple[int, int
 
 def read_changes(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
     """As the connector would have sent them, and in order."""
-    select = f"select key, payload, id::text, table_name from @.changelog where {condition} order by version"
-    topic = config.changes_topic
+    topic, charset = config.changes_topic, charset_of(db)
+    select = f"""select {charset.exact("key")}, {charset.exact("payload")}, id::text, table_name
+                 from @.changelog where {condition} order by version"""
     for key, payload, id, table in read_detached(db, select, parameters):
-        yield StoredRecord(topic, key.encode(), payload.encode(), [("id", id.encode()), ("table", table.encode())])
+        if len(value := _json(charset, payload)) > _LARGEST_MESSAGE:
+            value = value.partition(b',"kind":')[0] + b',"kind":"oversize"}'
+        yield StoredRecord(topic, _json(charset, key), value, [("id", id.encode()), ("table", table.encode())])
 
 
 def prune_changelog(db: Database, config: Config, age: timedelta) -> int:
@@ -103,8 +122,9 @@ def written_since(db: Database, seen: Snapshot, tables: Sequence[str]) -> str | 
 def recent_edits(db: Database) -> list[tuple[str, tuple[Any, ...], datetime]]:
     """Table, key and time of the last ten minutes' latest changes that no write of ours caused."""
     rows = db.rows(
-        """select table_name, key, created_at from (select * from @.changelog order by xid desc limit 5000) as latest
-           where created_at > now() - interval '10 min' and payload ~ '"induced" : false}}$'"""
+        f"""select table_name, {_known_key(db)}, created_at
+           from (select * from @.changelog order by xid desc limit 5000) as latest
+           where created_at > now() - interval '10 min' and payload ~ '"induced" : false}}}}$'"""
     )
     return [(name, row, at) for name, key, at in rows if (row := row_key(name, key))]
 
@@ -112,7 +132,7 @@ def recent_edits(db: Database) -> list[tuple[str, tuple[Any, ...], datetime]]:
 def hottest_keys(db: Database, limit: int = 3) -> list[tuple[str, float]]:
     """The keys with the largest share of the latest few thousand messages of the last hour."""
     return db.rows(
-        """select * from (
+        f"""select {charset_of(db).shown("key")}, share from (
                select key, (count(*) / sum(count(*)) over ())::float8 as share from (
                    (select key, created_at from @.changelog order by xid desc limit 5000)
                    union all
@@ -130,11 +150,16 @@ def has(db: Database, event_id: UUID | None) -> bool:
 
 def written_by(db: Database, xid: int) -> Iterator[tuple[str, str, int, UUID]]:
     """The table, Kafka key, version and id of each of a transaction's changes, in order."""
-    return db.stream("select table_name, key, version, id from @.changelog where xid = $1 order by version", xid)
+    return db.stream(
+        f"select table_name, {_known_key(db)}, version, id from @.changelog where xid = $1 order by version", xid
+    )
 
 
 def latest(db: Database, table: str, key: Sequence[str], limit: int) -> list[Change]:
     """A key's last changes, newest first."""
-    select = """select coalesce(o.payload, c.payload) from @.changelog c left join @.oversize o using (version)
-                where key = $1 order by version desc limit $2"""
-    return [msgspec.json.decode(payload, type=Change) for payload in db.column(select, kafka_key(table, key), limit)]
+    charset = charset_of(db)
+    select = f"""select {charset.exact("coalesce(o.payload, c.payload)")}
+                 from @.changelog c left join @.oversize o using (version)
+                 where key = $1 order by version desc limit $2"""
+    found = db.column(select, kafka_key(table, key), limit)
+    return [msgspec.json.decode(_json(charset, payload), type=Change) for payload in found]

@@ -8,12 +8,16 @@ from uuid import UUID
 import msgspec
 
 from tieout.config import Config
+from tieout.model import flaws
 from tieout.model.messages import Route, StoredRecord, event_record
 from tieout.pg.arrays import array, arrays
+from tieout.pg.charsets import charset_of
 from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot
 from tieout.store import accounts
 from tieout.store.accounts import BETWEEN, PAGE_ROWS, delete_oldest, read_detached
+
+_LARGEST_PAYLOAD = 990_000  # The table's own limit counts bytes before they have become UTF-8.
 
 
 class Outgoing(NamedTuple):
@@ -55,12 +59,29 @@ def records(db: Database, config: Config, ids: Sequence[UUID]) -> list[StoredRec
 
 
 def read_events(db: Database, config: Config, condition: str, *parameters: Any) -> Iterator[StoredRecord]:
-    select = f"""select aggregateid, payload, id::text, format::text, kind, aggregatetype, type, seq::text,
+    charset = charset_of(db)
+    exact, decode = charset.exact, charset.decode
+    columns = f"""xid, seq, id, format, created_at, {exact("aggregateid")} as key, {exact("kind")} as kind,
+                  {exact("aggregatetype")} as aggregate, {exact("type")} as type,
+                  {exact("traceparent")} as traceparent, {exact("route")} as route"""
+    select = f"""select key, payload, is_text, id::text, format::text, kind, aggregate, type, seq::text,
                         to_char(created_at, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), traceparent, route
-                 from tieout.events where {condition}
+                 from (select {columns}, true as is_text,
+                              {exact("payload") if charset.has_gaps else "convert_to(payload, 'UTF8')"} as payload
+                       from tieout.outbox
+                       union all select {columns}, false, payload from tieout.binary_outbox) as events
+                 where {condition}
                  order by (select max(place) from @.commits c where c.xid = events.xid) nulls first, events.seq"""
-    for key, payload, *headers in read_detached(db, select, parameters):
-        yield event_record(config.events_topic, key, payload, headers)
+    for key, payload, is_text, *headers in read_detached(db, select, parameters):
+        flaw = None
+        if charset.has_gaps:
+            key, headers, text = decode(key), list(map(decode, headers)), decode(payload) if is_text else None
+            parts = {"key": key, "aggregate": headers[3], "type": headers[4], "route": headers[8], "payload": text}
+            flaw = next((f"{name} {flaws.cause(part)}" for name, part in parts.items() if "\0" in (part or "")), None)
+            payload = text.encode() if text else payload
+        if payload and len(payload) > _LARGEST_PAYLOAD:
+            payload, flaw = b"\0", flaw or "payload is too large for Kafka as UTF8"
+        yield event_record(config.events_topic, key, payload, headers, flaw)
 
 
 def prune(db: Database, age: timedelta, *, archive: bool) -> int:

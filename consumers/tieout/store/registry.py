@@ -234,6 +234,8 @@ def note_unknown(db: Database, name: str, fields: Iterable[str]) -> None:
 
 
 def note_loaded(db: Database, replica: Replica, rows: int, last_key: list[str] | None = None) -> None:
+    if last_key and "\0" in "".join(last_key):  # it cannot be stored, and the last place is as safe to resume from
+        last_key = None
     changed = "loaded_rows = loaded_rows + $2, load_cursor = coalesce($3, load_cursor)"
     db.run(f"update @.tables set {changed} where id = $1", replica.id, rows, last_key)
 

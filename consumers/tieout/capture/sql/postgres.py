@@ -12,6 +12,7 @@ from tieout.model.source import Page, Row
 from tieout.model.tables import Shape
 from tieout.pg import catalog
 from tieout.pg.arrays import arrays, unnest
+from tieout.pg.charsets import charset_of
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.spool import detached, paged
 
@@ -76,8 +77,8 @@ class PostgresSource(CursorSource):
             if after:
                 marks = ", ".join(f"${number}" for number in range(len(start) + 1, len(start) + len(after) + 1))
                 wanted.append(f"({quote_all(order)}) > ({marks})")
-            select = f"""select {quote_all(names)} from {catalog.qualified(shape)} where {" and ".join([*wanted, news])}
-                         order by {quote_all(order)} limit {_PAGE_ROWS * 10}"""
+            select = f"""select {self._columns(names)} from {catalog.qualified(shape)}
+                         where {" and ".join([*wanted, news])} order by {quote_all(order)} limit {_PAGE_ROWS * 10}"""
             count = 0
             for page in self._pages(select, [*start, *(after or ())], names):
                 after, count = [page[-1][name] for name in order], count + len(page)
@@ -87,7 +88,7 @@ class PostgresSource(CursorSource):
 
     def unstamped(self) -> Iterator[list[Row]]:
         wanted = f"{quote(self.settings.cursor or '')} is null and {self._news()}"
-        select = f"select {quote_all(self._shape.names)} from {catalog.qualified(self._shape)} where {wanted}"
+        select = f"select {self._columns(self._shape.names)} from {catalog.qualified(self._shape)} where {wanted}"
         nullable = self._log.shape.column(self.settings.cursor or "").nullable
         return self._pages(select, [], self._shape.names) if nullable else iter(())
 
@@ -96,14 +97,17 @@ class PostgresSource(CursorSource):
         known = self._settled and self._settled[0] is self._db.conn
         return f"age(xmin) <= age('{self._settled[1] & 0xFFFFFFFF}'::xid)" if self._settled and known else "true"
 
+    def _columns(self, names: Sequence[str]) -> str:
+        return charset_of(self._db).columns(names)
+
     def _pages(self, select: str, parameters: list[Any], names: list[str]) -> Iterator[list[Row]]:
-        rows = self._db.literals().stream(self._db.text(select), parameters or None, size=100)
+        rows = charset_of(self._db).literals(self._db, select, parameters)
         for page in detached(paged(rows, _PAGE_ROWS, lambda row: sum(map(len, filter(None, row))))):
             yield [dict(zip(names, row, strict=True)) for row in page]
 
     def fetch(self, keys: Sequence[Key]) -> Iterable[Row]:
         wanted = unnest([self._shape.column(name).base for name in self.key], [f"_{n}" for n in range(len(self.key))])
-        select = f"""select {quote_all(self._shape.names)} from {catalog.qualified(self._shape)}
+        select = f"""select {self._columns(self._shape.names)} from {catalog.qualified(self._shape)}
                      where ({quote_all(self.key)}) in (select {wanted})"""
         for page in self._pages(select, arrays(keys, len(self.key)), self._shape.names):
             yield from page

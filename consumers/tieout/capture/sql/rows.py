@@ -10,6 +10,7 @@ from tieout.model.messages import Change, image_writer
 from tieout.model.tables import Table
 from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
+from tieout.pg.charsets import charset_of
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.spool import detached
 
@@ -22,14 +23,13 @@ def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) 
     """Every row past the key `after`, in key order, in chunks of bounded size."""
     key = quote_all(table.source.key_order)
     places = [table.key.index(name) + 1 for name in table.source.key_order]
-    limit = min(_FIRST_ROWS, _CHUNK_ROWS)
+    limit, charset = min(_FIRST_ROWS, _CHUNK_ROWS), charset_of(db)
+    columns = charset.columns(table.source.names)
     while True:
         past = f"where ({key}) > ({', '.join(f'${place}' for place in places)})" if after else ""
-        select = (
-            f"select {quote_all(table.source.names)} from {qualified(table.source)} {past} order by {key} limit {limit}"
-        )
+        select = f"select {columns} from {qualified(table.source)} {past} order by {key} limit {limit}"
         rows = size = 0
-        for chunk in detached(_chunks(table, db.literals().stream(db.text(select), after or None, size=100), version)):
+        for chunk in detached(_chunks(table, charset.literals(db, select, after), version)):
             after, rows, size = chunk[-1].key, rows + len(chunk), size + sum(len(change.raw) for change in chunk)
             yield chunk
         if not rows:
@@ -45,14 +45,15 @@ def fetch(
         return
     names = [f"_k{number}" for number in range(len(table.key))]
     keys = unnest([*(column.base for column in table.key_columns), "text", "int"], [*names, "_xmin", "_place"])
-    match = " and ".join(f"t.{quote(column)} = {name}" for column, name in zip(table.key, names, strict=True))
+    match = " and ".join(f"{quote(column)} = {name}" for column, name in zip(table.key, names, strict=True))
+    charset = charset_of(db)
     row = (
-        f"select {quote_all(table.source.names)} from {qualified(table.source)} t where {match} "
+        f"select {charset.columns(table.source.names)} from {qualified(table.source)} where {match} "
         f"and {xmin} = _xmin limit 1"
     )
     select = f"select found.*, _place from (select {keys}) as wanted, lateral ({row}) as found"
     parameters = arrays([(*key, seen, place) for place, (key, seen) in enumerate(wanted)], 0)
-    yield from detached(_chunks(table, db.literals().stream(db.text(select), parameters, size=100), None))
+    yield from detached(_chunks(table, charset.literals(db, select, parameters), None))
 
 
 def _chunks(table: Table, rows: Iterable[Any], version: int | None) -> Iterator[list[Change]]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 
+import psycopg
 from msgspec import Struct
 
 from tieout.apply import release
@@ -16,7 +17,7 @@ from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
 from tieout.store import dead_letters, held, registry
 from tieout.store.dead_letters import Selection
-from tieout.store.ledger import REPAIRED
+from tieout.store.ledger import REPAIRED, Entry, Ledger
 from tieout.telemetry import traces
 
 _PAGE = 2000
@@ -41,12 +42,20 @@ def superseded_among(direction: Direction, db: Database, ids: list[int]) -> list
                 by_table[message.table].append(message)
         for name, changes in by_table.items():
             held.restore_versions(db, changes)
-            entries = replicas[name].ledger.entries(db, [change.key for change in changes], images=False)
+            entries = _entries(db, replicas[name].ledger, changes)
             for change, (version, event_id, _) in zip(changes, entries, strict=True):
                 newest = max(replicas[name].floor, version or 0)
                 if newest > change.version or (version == change.version and event_id == REPAIRED):
                     superseded.append(held_as(change.record).id)
     return sorted(superseded)
+
+
+def _entries(db: Database, ledger: Ledger, changes: list[Change]) -> list[Entry]:
+    """A letter may be dead because its key does not fit the key's type."""
+    try:
+        return ledger.entries(db, [change.key for change in changes], images=False)
+    except psycopg.DataError:
+        return [_entries(db, ledger, [change])[0] for change in changes] if len(changes) > 1 else [(None, None, None)]
 
 
 def release_letters(

@@ -10,11 +10,12 @@ from msgspec import Struct
 
 from tieout.capture import declared
 from tieout.model.errors import ConfigError
+from tieout.model.flaws import spelled
 from tieout.model.messages import key_text
 from tieout.model.retry import summary
 from tieout.ops.recovery import reconciliation
 from tieout.pg.arrays import arrays
-from tieout.pg.db import quote_all, reader_of, target_of
+from tieout.pg.db import reader_of, target_of
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import sides
 from tieout.reconcile.sides import Side
@@ -82,6 +83,6 @@ def explain(direction: Direction, name: str, key: Sequence[str], *, register: bo
 
 
 def _row(side: Side, names: list[str], key: Sequence[str]) -> Image | None:
-    statement = side.db.text(side.by_keys(f"true, {quote_all(names)}"))
-    found, *values = side.db.literals().execute(statement, arrays([key], len(key))).fetchall()[0]
-    return dict(zip(names, values, strict=True)) if found else None
+    select = side.by_keys(f"true, {side.charset.columns(names)}")
+    ((found, *values),) = side.charset.literals(side.db, select, arrays([key], len(key)))
+    return {name: value and spelled(value) for name, value in zip(names, values, strict=True)} if found else None
