@@ -35,12 +35,21 @@ def describe(message: Message) -> str:
     return f"{what}, key {message.ordering_key[:200]!r} (event_id {message.event_id or 'none'}, {where})"
 
 
+def _hint(error: str) -> str:
+    return " (`tieout setup` adds the source's new labels)" * error.startswith("invalid input value for enum")
+
+
+def why(letter: Hold) -> str:
+    """In one line, with the message's own values."""
+    line = (letter.error or letter.cause).splitlines()[0].rstrip(".")
+    return line + _hint(line) * bool(letter.error)
+
+
 def dead_letter(message: Message, error: BaseException, handler: object = None) -> Hold:
     """Its cause leaves out the message's own values, so that letters which failed alike group together."""
     if isinstance(error, psycopg.Error | TieoutError):
         cause = re.sub(r'(?<=: )".*"$|\b\d+\b', "…", summary(error))
-        if not handler and cause.startswith("invalid input value for enum"):
-            cause += " (`tieout setup` adds the source's new labels)"
+        cause += "" if handler else _hint(cause)
     else:
         frames = traceback.extract_tb(error.__traceback__)
         cause = type(error).__name__ + (f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "")
@@ -71,7 +80,7 @@ class Policy:
         """Raise if this failure may not be parked."""
         message, flood = letter.message, self._config.dead_letters.flood
         self._pressure[message.stream] = self._pressure.get(message.stream, 0) + 1 + _FORGIVEN_PER_SUCCESS
-        failure = f"{describe(message)} failed: {(letter.error or letter.cause).splitlines()[0].rstrip('.')}."
+        failure = f"{describe(message)} failed: {why(letter)}."
         if not self._config.owner:
             remedy = "Nothing was skipped. Mend the cause and restart, or set `owner` to park such messages."
         elif self._pressure[message.stream] > flood + 0.5:

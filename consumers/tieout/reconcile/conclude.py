@@ -17,15 +17,25 @@ class Findings(Struct):
 
     unmended: int = 0
     unsure: bool = False
+    flawed: bool = False  # the source has rows that no replica can hold
     keys: set[Key] = field(default_factory=set)  # that differed. It stops growing past `touches.MOST_KEYS`
 
 
 def conclude(verdict: Verdict, found: Findings, replica: Replica) -> None:
     counts = (("missing", verdict.missing), ("changed", verdict.changed), ("extra", verdict.extra))
-    differences = ", ".join(f"{count:,} {kind}" for kind, count in counts if count) or "no difference"
+    differences = (
+        ", ".join(f"{count:,} {kind}" for kind, count in counts if count)
+        or "no difference" + " in the rest" * found.flawed
+    )
     mended = f"; {verdict.repaired:,} repaired" if verdict.repaired else ""
     verdict.verdict = (
-        "diverged" if found.unmended else "unverified" if found.unsure else "repaired" if verdict.diverged else "agreed"
+        "diverged"
+        if found.unmended or found.flawed
+        else "unverified"
+        if found.unsure
+        else "repaired"
+        if verdict.diverged
+        else "agreed"
     )
     verdict.left_out = left_out(replica)
     verdict.notes = list(dict.fromkeys([*verdict.notes, *_limits(verdict, replica.spec)]))
@@ -58,7 +68,7 @@ def settled(seen: Seen, verdict: Verdict, found: Findings) -> list[int]:
     if verdict.is_good:
         return seen.ids
     # A key that is spelled another way among the touches must not pass for one that agreed.
-    if verdict.verdict == "unverified" or found.unsure or not found.keys <= seen.by_key.keys():
+    if verdict.verdict == "unverified" or found.unsure or found.flawed or not found.keys <= seen.by_key.keys():
         return []
     return [id for key, ids in seen.by_key.items() if key not in found.keys for id in ids]
 

@@ -32,6 +32,10 @@ class Diverged(Struct):
     def kind(self) -> Kind:
         return "extra" if self.candidate.source is None else "missing" if self.candidate.target is None else "changed"
 
+    @property
+    def is_flawed(self) -> bool:
+        return bool(self.candidate.source and self.candidate.source.is_flawed)
+
 
 def differ(source: Seen | None, target: Seen | None) -> bool:
     return (source and source.hash) != (target and target.hash)
@@ -51,8 +55,10 @@ class Marks(NamedTuple):
 
     def follow(self, candidate: Candidate) -> bool:
         """Whether its rows were written before this. One that the source lacks may have been deleted at any time."""
+        if candidate.source is None or candidate.source.is_flawed:
+            return False
         pairs = ((candidate.source, self.source), (candidate.target, self.target))
-        return bool(candidate.source) and all(0 < (xid - int(row.xmin)) % 2**32 < 2**31 for row, xid in pairs if row)
+        return all(0 < (xid - int(row.xmin)) % 2**32 < 2**31 for row, xid in pairs if row)
 
 
 class Confirmer:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
+from tieout.apply import failures
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
 from tieout.apply.transaction import Transaction
@@ -28,6 +29,7 @@ class Repairer:
 
     def repair(self, diverged: list[Diverged]) -> None:
         name = self._replica.name
+        diverged = [one for one in diverged if not one.is_flawed]
         gone = [
             (one, Change(1, "change", name, one.candidate.key, one.stamp, REPAIRED))
             for one in diverged
@@ -87,7 +89,7 @@ class Repairer:
     def _verify(self, tx: Transaction, written: list[Diverged]) -> int:
         """How many of the rows now are what the source had."""
         for hold in tx.holds:
-            self._fail([hold.message.ordering_key], (hold.error or hold.cause).splitlines()[0])
+            self._fail([hold.message.ordering_key], failures.why(hold))
         if self._table.settings.sink:  # the target's own fields are now on their way, and the next run checks them
             return len(written) - len(tx.holds)
         now = self._target.look([one.candidate.key for one in written], tx.db)

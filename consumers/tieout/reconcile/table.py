@@ -200,7 +200,8 @@ class Reconciler:
         kinds = Counter(missing=verdict.missing, changed=verdict.changed, extra=verdict.extra)
         diverged, repaired = verdict.diverged, verdict.repaired  # by an earlier pass
         kept_unknown = 0
-        for page in filter(None, (_beyond(tolerance, table, sides, page) for page in confirmer.diverged(comparison))):
+        sound = ([one for one in page if not one.is_flawed] for page in confirmer.diverged(comparison))
+        for page in filter(None, (_beyond(tolerance, table, sides, page) for page in sound)):
             comparison.confirm([one.candidate for one in page])
             kinds.update(one.kind for one in page)
             verdict.missing, verdict.changed, verdict.extra = kinds["missing"], kinds["changed"], kinds["extra"]
@@ -223,7 +224,7 @@ class Reconciler:
         verdict.unconfirmed += confirmer.unconfirmed
         if (refusal := request.refusal or limit.refusal) and verdict.diverged:
             verdict.notes.append(refusal)
-            verdict.refused = request.repair
+            verdict.has_remedy = request.repair
         if kept_unknown:
             verdict.notes.append(
                 f"tieout leaves {counted(kept_unknown, 'extra row')} that it never wrote. "
@@ -250,6 +251,9 @@ class Reconciler:
         ):
             verdict.notes.append("Some keys changed while they were being checked. Run it again.")
             unsure = True
+        if flawed := sides[0].flawed():
+            verdict.notes.append(flawed)
+            verdict.has_remedy = found.flawed = True
         found.unmended += verdict.diverged - diverged - repairer.repaired - repairer.overtaken
         found.unsure |= unsure
 

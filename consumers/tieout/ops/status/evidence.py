@@ -141,7 +141,7 @@ def of_verdict(now: Status, direction: Direction, replica: Replica, last: Verdic
 
 def _remedy(direction: Direction, table: Table, last: Verdict) -> str:
     command = f"{direction.config.command} reconcile {table.name}"
-    if last.refused:  # its summary says what to run
+    if last.has_remedy:
         return ""
     if not last.diverged and last.verdict == "unverified":
         return f"To try again: {command}"
