@@ -2,11 +2,12 @@
 
 import random
 import threading
+from collections import Counter
 
 import pytest
 
 from tieout.capture.sql import rows as postgres
-from tieout.model.errors import ConfigError, Halt
+from tieout.model.errors import ConfigError
 from tieout.ops.dlq.actions import Replay
 from tieout.store import dead_letters
 from tieout.store.dead_letters import Selection
@@ -244,14 +245,30 @@ def test_a_deferred_constraint_parks_only_the_change_that_breaks_it(p, direct):
     assert (p.held(), p.target.one("select count(*) from t")) == ([("dead", "13")], 49)
 
 
-def test_a_flood_of_bad_changes_halts(p, direct):
+def test_a_flood_of_bad_changes_halts_its_table(p, direct):
     p.source("create table t (id int primary key, n int)")
     p.target("create table t (id int primary key, n int check (n > 0))")
     direct.setup("[dead_letters]\nflood = 10\n[tables.t]")
     p.source("insert into t select g, -1 from generate_series(1, 100) g")
-    with pytest.raises(Halt, match="flood"):
-        direct.apply()
-    assert p.held() == []
+    direct.apply()
+    assert "That is a flood" in direct.halts()["table t"]
+    held = Counter(state for state, _ in p.held())
+    assert (held.total(), 10 <= held["dead"] < 20) == (100, True)
+
+
+def test_with_no_owner_a_bad_change_halts_its_table_alone_until_the_replica_is_mended(p, direct):
+    p.source("create table t (id int primary key, n int); create table u (id int primary key)")
+    p.target("create table t (id int primary key, n int constraint positive check (n > 0))")
+    direct.setup("[tables.t]\n[tables.u]", top="")
+    p.source("insert into t values (1, 1), (2, -1), (3, 3); insert into u values (1)")
+    direct.apply()
+    assert (list(direct.halts()), p.agrees("u")) == (["table t"], True)
+    assert "dead" not in dict(p.held())
+
+    p.target("alter table t drop constraint positive")
+    direct.watch()
+    direct.release()
+    assert (direct.halts(), p.held(), p.agrees("t")) == ({}, [], True)
 
 
 def test_a_replica_that_cannot_be_written_halts_its_table_and_loses_nothing(p, direct):

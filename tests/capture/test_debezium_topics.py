@@ -170,7 +170,11 @@ def test_versions_survive_replays_snapshots_and_a_log_that_begins_anew(p):
         == "second snapshot"
     )
     p.target(f"update {p.state}.progress set next_offset = 0; update docs set note = note || '!'")
-    assert notes()[1:] == ["in flight during the snapshot!"]
+    assert "Put it back with: tieout rederive docs" in p.drain(status=1)
+    assert p.target.one("select note from docs where id = 2") == "in flight during the snapshot!"
+    p.cli("rederive", "docs")
+    assert notes()[1:] == ["in flight during the snapshot"]
+    assert "there is no [source] to compare it with" in p.cli("status")
 
     send(p, topic, [change(2, 5, "after a failover", millis=1_800_000_000_000)])
     assert "positions have started again" in p.drain(status=1)

@@ -73,7 +73,7 @@ def test_drift_under_a_running_consumer_from_status_to_adoption(p):
     eventually(lambda: p.status().tables[1].unmapped)
     shown = p.cli("status", status=1)
     assert "t.kind has the undeclared value 'b'" in shown
-    assert "u has note, which the replica lacks. To add it: tieout setup --adopt u" in shown
+    assert "u has the new column note, which the replica lacks. To go without it, run `tieout setup`." in shown
     assert p.target("select * from u") == [(1,)]
 
     p.configure(tables.format(', "b"') + "[tables.v]").cli("setup", "--adopt", "u")
@@ -97,7 +97,7 @@ def test_rederive_rebuilds_from_the_ledger_without_the_source(p, direct, monkeyp
     expected = [(n, n + 1) for n in range(2, 49)]
     assert p.target("select * from t order by id") == expected
 
-    monkeypatch.setattr(rederive, "_BYTES", 100)
+    monkeypatch.setattr("tieout.apply.reproject._BYTES", 100)
     p.target("delete from t; insert into t values (50, 0)")
     assert rederive.rederive(p.direction, "t").done == 50
     assert p.target("select * from t order by id") == expected

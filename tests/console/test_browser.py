@@ -46,7 +46,7 @@ def test_a_poison_message_is_mended_and_a_damaged_row_repaired_by_keyboard_in_a_
     p.target(f"{TABLE}; alter table docs add check (amount >= 0)")
     p.configure(SECTION, top='owner = "billing"').setup()
     p.start()
-    p.sync()
+    p.first_verdicts()
     p.source("insert into docs values (13, current_date, 40, -5, %s)", MARKUP)
     eventually(p.held, [("dead", "13")])
 

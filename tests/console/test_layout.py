@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tieout.console import text
 from tieout.model.problems import Problem
 from tieout.ops.status import heatmap, overview
-from tieout.ops.status.report import Status, TableStatus
+from tieout.ops.status.report import Status
 from tieout.store.verdicts import Bucket, Verdict
 
 NOW = datetime(2027, 3, 1, tzinfo=UTC)
@@ -32,13 +32,10 @@ def test_days_without_a_difference_keep_their_place():
     assert across == [*(f"2027-02-{day}" for day in range(20, 29)), "2027-03-01"]
 
 
-@given(st.lists(st.sampled_from([None, "agreed", "repaired"])), st.lists(st.sampled_from(["pending", "error"])))
-def test_the_headline_is_good_only_with_no_problem_and_every_table_proved(outcomes, problems):
-    tables = [
-        TableStatus("t", "t", True, 0, [], None, one and Verdict(1, "t", NOW, one), None, "never") for one in outcomes
-    ]
-    now = Status("erp", None, [Problem("code", "t", "Why.", severity=severity) for severity in problems], tables=tables)
-    assert (overview.headline(now).level == "good") == (all(outcomes) and not problems)
+@given(st.lists(st.just("It cannot be known.")), st.lists(st.sampled_from(["pending", "error"])))
+def test_the_headline_is_good_only_with_no_problem_and_nothing_unknown(unknowns, problems):
+    now = Status("erp", None, [Problem("code", "t", "Why.", severity=severity) for severity in problems], [], unknowns)
+    assert (overview.headline(now).level == "good") == (not unknowns and not problems)
 
 
 def test_a_payload_is_laid_out_with_its_digits_and_only_within_reason():

@@ -131,7 +131,7 @@ def test_what_fires_no_trigger_is_mended_unaided(p):
     p.target("alter table pot add litres int")
     p.source("truncate sale1; alter table sale attach partition sale3 for values in (3)")
     lose(p, "insert into t values (1)")
-    assert p.problems().count("fires no trigger") == 3
+    assert p.problems().count("sends no message") == 3
     p.start()
     eventually(lambda: p.agrees("pot", "sale", "t"))
     assert p.target("select * from pot order by id") == [(1, 6), (2, 9)]

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.pipeline import eventually
 from tieout.model.errors import Gap, TieoutError, hide
+from tieout.ops.status import evidence
+from tieout.ops.status.report import Status
 from tieout.pipeline.job import Job
 from tieout.runtime import supervisor
 from tieout.runtime.supervisor import Supervisor
@@ -25,6 +27,18 @@ def records(target):
     return {job.name: job for job in jobs.read(target)}
 
 
+def problems(target):
+    evidence.of_jobs(now := Status("test", None, jobs=jobs.read(target)))
+    return now.problems
+
+
+def test_a_job_that_hangs_is_a_problem_once_its_last_success_is_too_old(direct, target):
+    stop = threading.Event()
+    with Supervisor(stop) as running:
+        running.start(direct.direction, [Job("stuck", lambda *_: stop.wait(), every=1, age_limit=0.2)])
+        assert "The stuck job has not finished a run" in eventually(lambda: problems(target))[0].text
+
+
 def test_a_jobs_last_error_and_last_success_are_recorded_without_secrets(direct, target):
     hide("hunter2-password")
     mended = threading.Event()
@@ -35,10 +49,12 @@ def test_a_jobs_last_error_and_last_success_are_recorded_without_secrets(direct,
 
     with Supervisor(threading.Event()) as running:
         running.start(direct.direction, [Job("flaky", work, every=0.01)])
-        failing = eventually(lambda: records(target).get("flaky"))
+        eventually(lambda: "flaky" in records(target) and records(target)["flaky"].failures >= 3)
+        failing, (problem,) = records(target)["flaky"], problems(target)
+        assert (problem.severity, problem.cause) == ("error", "The flaky job fails: It cannot log in with ***.")
         assert (failing.is_failing, failing.succeeded_at, failing.error) == (True, None, "It cannot log in with ***")
         mended.set()
-        eventually(lambda: not records(target)["flaky"].is_failing)
+        eventually(lambda: problems(target), [])
     assert records(target)["flaky"].error == failing.error
 
 
@@ -55,8 +71,8 @@ def test_a_job_runs_only_under_its_lock_and_a_halt_is_recorded(direct, target):
             first = eventually(lambda: records(target).get("free"))
             eventually(lambda: records(target)["free"] != first)
             assert not ran.is_set()
-            assert "locked" not in records(target)
-        assert eventually(lambda: records(target).get("locked")).is_failing
+            assert not records(target)["locked"].succeeded_at
+        eventually(lambda: records(target)["locked"].is_failing)
     assert [(halt.cause, halt.needs_heal) for halt in state.halts(target)] == [("The history is broken", True)]
 
 

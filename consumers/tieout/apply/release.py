@@ -64,8 +64,11 @@ class Releaser:
                 tx.trace = self._tracer.batch(batch.messages)
                 self._applier.write(tx, batch)
                 edited = held.finish_release(tx.db, records)
-                for name in (name for name in batch.tables if table_stream(name) in edited):
-                    registry.mark_unverified(tx.db, name, "an edited change was replayed")
+                for name in batch.tables:
+                    if table_stream(name) in edited:
+                        registry.mark_unverified(tx.db, name, "an edited change was replayed")
+                    elif self._replaying:
+                        registry.compare_again(tx.db, name, "a change was replayed")
                 last = records[-1].held.id
 
         tx = self._applier.transact("release", work)

@@ -88,8 +88,10 @@ def request_for(direction: Direction, target: Database, table: str) -> Request:
     return Request(settings.repair, full, settings.delete_unknown, duty=settings.duty)
 
 
-def wants_another_look(replica: Replica, last: Verdict, retry_after: float, repairs: bool) -> bool:
-    """A newly unverified table is compared at once. A check that failed waits, the longer the more it took."""
+def wants_another_look(replica: Replica, last: Verdict | None, retry_after: float, settings: Reconcile) -> bool:
+    """A new or newly unverified table is compared at once. A check that failed waits, the longer the more it took."""
+    if last is None:
+        return settings.schedule != "never" or replica.unverified_because is not None
     if last.verdict == "unverified":
         rest = retry_after * max(1, last.seconds / 6)
         if (datetime.now(UTC) - last.at).total_seconds() >= rest + last.seconds:
@@ -97,4 +99,4 @@ def wants_another_look(replica: Replica, last: Verdict, retry_after: float, repa
     if replica.unverified_because is None or replica.unverified_since is None:
         return False
     # It stays unverified after a run that found differences and was not asked to repair them.
-    return last.at <= replica.unverified_since or (repairs and last.verdict == "diverged")
+    return last.at <= replica.unverified_since or (settings.repair and last.verdict == "diverged")

@@ -104,6 +104,8 @@ class Reconciler:
             if not verdict.touched or is_news(verdict, verdicts.history(self.target, replica.name, 1)):
                 verdicts.save(self.target, verdict)
             touches.forget(self.target, replica.id, right)
+            if verdict.touched and verdict.is_good and right:
+                registry.compare_again(self.target, replica.name, "rows that others wrote have been put back")
             if verdict.complete and (verdict.is_good or (request.repair and verdict.verdict == "diverged")):
                 registry.clear_unverified(self.target, replica, verdict.at)
             if verdict.complete and verdict.is_good and replica.load_run:  # every row is the source's now

@@ -147,12 +147,11 @@ class Jobs:
             if replica.is_comparable and (replica.loaded or not self.config.kafka) and table_stream(name) not in halted:
                 table, last = replica.spec, latest.get(name)
                 due = scheduled and schedule.is_due_alone(direction, table, last)
-                repairs = schedule.of_table(direction, table).repair
-                if due or last is None or schedule.wants_another_look(replica, last, retry_after, repairs):
+                if due or schedule.wants_another_look(replica, last, retry_after, schedule.of_table(direction, table)):
                     names.append(name)
-                elif schedule.is_spot_check_due(direction, table, last):
+                elif last and schedule.is_spot_check_due(direction, table, last):
                     spot_checks.append(name)
-                elif schedule.is_overdue(direction, table, last):
+                elif last and schedule.is_overdue(direction, table, last):
                     names.append(name)
         if names:
             self.reconcile_tables(names)

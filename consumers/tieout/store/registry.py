@@ -13,7 +13,7 @@ from tieout.model.tables import INTEGERS, Column, Table
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
-from tieout.store import polls
+from tieout.store import polls, verdicts
 from tieout.store.ledger import Ledger
 
 # How each state is stored. `loaded` outlasts LOSE_CAPTURE, so a new kind of capture need not load the table again.
@@ -215,6 +215,12 @@ def mark_unverified(db: Database, name: str, reason: str, *, cause_known: bool |
         cause = "case when doubt is null then $3 else coalesce(cause_known and $3, cause_known, $3) end"
         changed = f"doubt = $2, doubted_at = clock_timestamp(), cause_known = {cause}"
         db.run(f"update @.tables set {changed} where name = $1 and cut_at is null", name, reason, cause_known)
+
+
+def compare_again(db: Database, name: str, reason: str) -> None:
+    """For what may have mended a table that was last found to have diverged."""
+    if (last := verdicts.last(db, name)) and last.verdict == "diverged":
+        mark_unverified(db, name, reason)
 
 
 def clear_unverified(db: Database, replica: Replica, checked_from: datetime) -> None:

@@ -84,6 +84,10 @@ def resolve(forward: Direction, ids: Sequence[int], how: Resolution, who: str) -
             replicas = registry.read(db)
             for one in ours if how == "accept" else ():
                 _accept(direction, db, replicas.get(one.table) or registry.require(db, one.table), one)
+    for _, db in _logs(forward) if how != "dismiss" else ():
+        for name, replica in registry.read(db).items():
+            if any(one.table in (name, replica.spec.name_across) for one in found):
+                registry.compare_again(db, name, "a conflict was resolved")
     return len(found)
 
 

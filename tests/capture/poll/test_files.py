@@ -46,9 +46,8 @@ def test_snapshots_delete_and_a_cut_empty_or_older_one_changes_nothing(p):
 def test_a_full_export_repairs_what_no_increment_carried(p):
     drop(p, "delta_2024-01-10.csv", "1;31.01.2024;1;I\n2;;2;I\n3;;3;I\n4;;4;I\n")
     drop(p, "delta_2024-01-11.csv", "1;31.01.2024;10;U\n2;;;D\n")
-    p.configure(TABLE, source=False).setup().drain()
+    assert "A full export is needed" in p.configure(TABLE, source=False).setup().drain(status=1)
     assert amounts(p) == {1: 10, 3: 3, 4: 4}
-    assert "A full export is needed" in p.cli("reconcile", status=1)
 
     p.start()
     eventually(lambda: p.status().consumers)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from uuid import UUID
 
+import psycopg
 from msgspec import Struct, field
 
 from tieout.apply.applier import Applier
@@ -31,6 +32,7 @@ _MOST_MISSING = 500_000  # One audit lists no more than this. The next finds the
 class Missing(Struct):
     events: list[tuple[int, UUID]] = field(default_factory=list)  # seq and id
     changes: list[tuple[int, int, str]] = field(default_factory=list)  # version, xid and table
+    unchecked: set[str] = field(default_factory=set)  # tables with a key that their ledger cannot be asked for
 
     def __len__(self) -> int:
         return len(self.events) + len(self.changes)
@@ -60,16 +62,25 @@ def find(
     for changes in changelog.changes(
         source, since, seen, [name for name, replica in replicas.items() if replica.handled]
     ):
-        if (replica := replicas.get(changes.table)) and (
-            suspects := replica.ledger.not_plainly_applied(target, changes)
-        ):
-            # A key's last change stands for the rest, except where it matters who changed what.
-            each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
-            lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
-            missing.changes += lost.union(_unhandled(target, replica, suspects))
+        if replica := replicas.get(changes.table):
+            try:
+                missing.changes += _missing_changes(target, replica, changes)
+            except psycopg.DataError:
+                if replica.handled:  # no comparison makes up for what a handler has missed
+                    raise
+                missing.unchecked.add(replica.name)
         if len(missing.changes) > most:
             break
     return missing
+
+
+def _missing_changes(target: Database, replica: Replica, page: changelog.ChangePage) -> set[tuple[int, int, str]]:
+    if not (suspects := replica.ledger.not_plainly_applied(target, page)):
+        return set()
+    # A key's last change stands for the rest, except where it matters who changed what.
+    each = [(key, (version, xid)) for xid, version, _, key, _ in suspects]
+    lost = set(_lost(target, replica, each if replica.spec.settings.owners else dict(each).items()))
+    return lost.union(_unhandled(target, replica, suspects))
 
 
 def _unhandled(
@@ -128,6 +139,8 @@ def deliver(config: Config, source: Database, applier: Applier, missing: Missing
 
 
 def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:
+    for name in missing.unchecked:
+        registry.mark_unverified(target, name, "some of its changes have keys that could not be audited")
     state.record_audit(target, seen, len(missing))
     accounts.update(source, config, accounted=state.read(target).audited)
 

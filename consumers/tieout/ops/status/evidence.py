@@ -117,6 +117,9 @@ def of_verdict(now: Status, direction: Direction, replica: Replica, last: Verdic
     if not table.has_source:
         now.unknowns.append(f"{name} has all that is in its topic, but there is no [source] to compare it with.")
         return
+    if not (last or replica.unverified_because) and schedule.of_table(direction, table).schedule == "never":
+        now.unknowns.append(f"{name} has never been compared, and has no schedule. Run: {command} reconcile {name}")
+        return
     limit = schedule.age_limit(direction, table, last) if last else None
     old = (datetime.now(UTC) - last.at).total_seconds() if last else None
     is_fresh = now.shows(Evidence("verdict", name, None if replica.unverified_because else old, limit))

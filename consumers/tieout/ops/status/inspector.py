@@ -101,7 +101,7 @@ class Inspector:
             with _reaching(now, "kafka"):
                 self._read_kafka(now, self._cluster, target, rows)
                 if target and not now.consumers:
-                    is_waiting = is_waiting or waiting.in_kafka(config, now.partitions)
+                    is_waiting = is_waiting or waiting.in_kafka(self.direction, target, now.partitions)
         if config.has_connector:
             with _reaching(now, "connect"):
                 for connect in connector.connects_of(config, patient=False):
