@@ -103,6 +103,21 @@ tests:
               summary: "Batches keep being cut short and tried again."
               runbook_url: docs/runbook.md#tieoutretrying
 
+  - name: a job that keeps failing is named
+    interval: 1m
+    input_series:
+      - {series: 'tieout_evidence_fresh{pipeline="erp", instance="a", part="job", subject="audit"}', values: 1 0x10}
+      - {series: 'tieout_evidence_fresh{pipeline="erp", instance="a", part="verdict", subject="t"}', values: 0x11}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: TieoutEvidenceMissing, exp_alerts: []}
+      - eval_time: 6m
+        alertname: TieoutEvidenceMissing
+        exp_alerts:
+          - exp_labels: {pipeline: erp, severity: warning, part: job, subject: audit}
+            exp_annotations:
+              summary: "There is no fresh evidence of the job audit."
+              runbook_url: docs/runbook.md#tieoutevidencemissing
+
   - name: any problem that lasts is reported
     interval: 1m
     input_series:

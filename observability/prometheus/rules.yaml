@@ -37,6 +37,15 @@ groups:
           summary: "Batches keep being cut short and tried again."
           runbook_url: docs/runbook.md#tieoutretrying
 
+      - alert: TieoutEvidenceMissing
+        # Services, the heartbeat, verdicts and polls have alerts of their own.
+        expr: max by (pipeline, direction, part, subject) (tieout_evidence_fresh{part=~"job|source table|replica"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "There is no fresh evidence of the {{ $labels.part }} {{ $labels.subject }}."
+          runbook_url: docs/runbook.md#tieoutevidencemissing
+
       - alert: TieoutNotGreen
         expr: max by (pipeline) (tieout_problems) > 0
         for: 1h

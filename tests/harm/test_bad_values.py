@@ -13,7 +13,7 @@ from tieout.kafka.records import decode
 from tieout.ops.recovery import reconciliation
 from tieout.pg.snapshots import take_snapshot
 from tieout.reconcile import sides
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.store import changelog, outbox
 
 DOCS = "create table docs (id text primary key, note text, ok bool default true, at timestamptz default now())"

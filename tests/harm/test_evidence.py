@@ -11,7 +11,7 @@ from tests.support.servers import ours
 from tieout.ops.recovery import reconciliation
 from tieout.ops.status import inspector
 from tieout.reconcile.compare import Comparison
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.runtime.gauges import exposition
 
 TABLE = "create table t (id int primary key, n int)"

@@ -8,7 +8,7 @@ from tests.support.dumps import copy
 from tests.support.pipeline import KAFKA, eventually
 from tieout.model.tables import is_mass_change
 from tieout.ops.recovery import reconciliation
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 
 TABLE = "create table t (id int primary key, n int); insert into t select generate_series(1, 100), 0"
 QUICK = '[reconcile]\nsettle = "10ms"\n'

@@ -8,7 +8,7 @@ import pytest
 from tests.support.pipeline import eventually
 from tieout.ops.recovery import reconciliation
 from tieout.reconcile import compare, sides
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.reconcile.undo import undo
 
 pytestmark = pytest.mark.postgres

@@ -9,7 +9,7 @@ from tieout.config import Reconcile
 from tieout.ops.dlq.actions import Replay
 from tieout.ops.recovery import reconciliation
 from tieout.reconcile import repair, schedule
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.store.dead_letters import Selection
 
 

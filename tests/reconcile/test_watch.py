@@ -12,7 +12,7 @@ from tieout.ops.recovery import reconciliation
 from tieout.ops.status import evidence
 from tieout.ops.status.report import Status
 from tieout.reconcile import replica_watch
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.reconcile.touched import FollowUp
 from tieout.store import registry, touches, verdicts
 

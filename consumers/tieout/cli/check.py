@@ -78,7 +78,7 @@ def reconcile(
     """Compare source and replica, and repair the replica."""
     from tieout.cli import reports
     from tieout.ops.recovery.actions import Reconcile, UndoRepair
-    from tieout.reconcile.table import Request
+    from tieout.reconcile.request import Request
 
     if undo:
         if tables or repair or full or touched:

@@ -12,7 +12,7 @@ from tieout.model.errors import ConfigError, Outage
 from tieout.ops.recovery.actions import Reconcile, UndoRepair
 from tieout.ops.status import explain, heatmap
 from tieout.reconcile import touched
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.store import registry, repairs, state, touches, verdicts
 
 _CHARTED_RUNS = 60

@@ -16,7 +16,8 @@ from tieout.handlers.handler import RawHandler
 from tieout.handlers.machine import Machine, correlation, plan_of, run_of, split
 from tieout.model.errors import BadMessage
 from tieout.model.messages import RawEvent, Route
-from tieout.pg.db import Connection, Database
+from tieout.pg.connection import Connection
+from tieout.pg.db import Database
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
 from tieout.store import beats, outbox, processes

@@ -12,7 +12,8 @@ from tieout.handlers.handler import Handler
 from tieout.handlers.runner import require_transaction
 from tieout.model.errors import Refuse
 from tieout.model.messages import Command, RawEvent, Reply, Route
-from tieout.pg.db import Connection, Database
+from tieout.pg.connection import Connection
+from tieout.pg.db import Database
 from tieout.store import commands, outbox
 
 _LONGEST_REFUSAL = 2000

@@ -23,7 +23,8 @@ from tieout.kafka.records import decode
 from tieout.model.errors import BadMessage, Drift, Outage
 from tieout.model.messages import Call, RawEvent, Route, event_record
 from tieout.model.retry import is_outage
-from tieout.pg.db import Connection, Database
+from tieout.pg.connection import Connection
+from tieout.pg.db import Database
 from tieout.store import held, queue
 from tieout.store.queue import Queued
 from tieout.telemetry import metrics

@@ -11,7 +11,7 @@ from tieout.model.tables import Table
 from tieout.model.times import duration
 from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.store import registry, verdicts
 from tieout.store.registry import Replica
 from tieout.store.verdicts import Verdict

@@ -15,7 +15,8 @@ from tieout.pg.catalog import qualified
 from tieout.pg.db import Database
 from tieout.pg.row_sql import live
 from tieout.pipeline.direction import Direction
-from tieout.reconcile.table import Reconciler, Request
+from tieout.reconcile.request import Request
+from tieout.reconcile.table import Reconciler
 from tieout.store import registry, state, touches, verdicts
 from tieout.store.registry import Replica
 from tieout.store.touches import Action, Touched

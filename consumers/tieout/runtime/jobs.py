@@ -26,7 +26,7 @@ from tieout.pipeline import fence, inputs
 from tieout.pipeline.direction import Direction
 from tieout.pipeline.job import Job
 from tieout.reconcile import replica_watch, schedule
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.reconcile.touched import FollowUp
 from tieout.runtime import prune
 from tieout.store import beats, registry, state, verdicts

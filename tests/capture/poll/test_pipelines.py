@@ -7,7 +7,7 @@ from decimal import Decimal
 from tests.support import debezium_types as every
 from tests.support.pipeline import KAFKA, eventually
 from tieout.ops.recovery import reconciliation
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 
 POLLED = 'cursor = "updated_at"\ninterval = "100ms"\nexclude = ["secret"]\n'
 

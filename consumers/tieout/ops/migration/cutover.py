@@ -25,7 +25,8 @@ from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import replica_watch, touched
-from tieout.reconcile.table import Reconciler, Request
+from tieout.reconcile.request import Request
+from tieout.reconcile.table import Reconciler
 from tieout.store import changelog, cutovers, held, registry, state, touches, verdicts
 from tieout.store.registry import Replica
 

@@ -11,7 +11,7 @@ from tieout.ops.recovery.rederive import Redone
 from tieout.ops.setup import replicas
 from tieout.pg.db import target_of
 from tieout.reconcile import undo
-from tieout.reconcile.table import Request
+from tieout.reconcile.request import Request
 from tieout.store import verdicts
 
 

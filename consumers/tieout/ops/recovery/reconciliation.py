@@ -30,7 +30,8 @@ from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.pipeline import fence
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import replica_watch
-from tieout.reconcile.table import Reconciler, Request
+from tieout.reconcile.request import Request
+from tieout.reconcile.table import Reconciler
 from tieout.store import beats, neighbours, registry, state, verdicts
 from tieout.store.verdicts import Verdict
 

@@ -122,7 +122,8 @@ def of_verdict(now: Status, direction: Direction, replica: Replica, last: Verdic
         return
     limit = schedule.age_limit(direction, table, last) if last else None
     old = (datetime.now(UTC) - last.at).total_seconds() if last else None
-    is_fresh = now.shows(Evidence("verdict", name, None if replica.unverified_because else old, limit))
+    stands = last and last.is_good and not replica.unverified_because
+    is_fresh = now.shows(Evidence("verdict", name, old if stands else None, limit))
     check = f"`tieout run` checks it, and so does: {command} reconcile {name}"
     if is_loading:
         return
