@@ -20,6 +20,7 @@ USUAL = {
     "processes": "processes:run",
     "load": "load:run",
     "reconcile": "reconcile:beside_reladiff",
+    "watch": "watch:run",
     "variants": "variants:run",
     "formats": "formats:run",
     "dlq": "handlers:dead_letters",

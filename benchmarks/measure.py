@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.support.pipeline import eventually
+from tieout.pg.db import target_of
+from tieout.reconcile import replica_watch
 
 PARTITIONS = 4
 
@@ -93,7 +95,15 @@ def rewind(p):
     )
     p.target(f"truncate {', '.join([f'{p.state}.inbox, {p.state}.held', *(names for (names,) in tables)])}")
     p.target(f"update {p.state}.progress set next_offset = 0, fence = 0; update {p.state}.pipeline set audited = 0")
+    overlook(p)
     p.target("checkpoint")
+
+
+def overlook(p):
+    """Have the watch forget what a benchmark has done to the replicas, or it would load and compare them meanwhile."""
+    with target_of(p.config) as target:
+        replica_watch.look(target)
+    p.target(f"delete from {p.state}.touches")
 
 
 def consume(p, topic, total, consumers=1, env=None):

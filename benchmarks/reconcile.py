@@ -27,11 +27,16 @@ def beside_reladiff(bench):
         p.configure("[tables.docs]").setup(skip=["connector"])
         p.target(f"update {p.state}.tables set loaded = true, doubt = null")
 
-        def ours(expected):
-            command = Command(p, "reconcile", "docs", "--json").wait(int(bool(expected)))
+        alone = p.folder / "alone.toml"
+        alone.write_text(
+            'name = "alone"\n[source]\ndsn = "${TIEOUT_SOURCE_DSN}"\n[target]\ndsn = "${TIEOUT_TARGET_DSN}"'
+        )
+
+        def ours(expected, name="tieout", *options):
+            command = Command(p, "reconcile", "docs", "--json", *options).wait(int(bool(expected)))
             report = json.loads(command.output[command.output.index("{") :])
             assert report["tables"][0]["changed"] == expected
-            label = f"tieout, {expected} differences"
+            label = f"{name}, {expected} differences"
             return {f"{label}, s": command.seconds, f"{label}, MB": command.megabytes}
 
         def theirs(expected):
@@ -45,7 +50,11 @@ def beside_reladiff(bench):
                 f"update docs set status = 'void' where id in (select 1 + g * 7368787 % {rows} "
                 f"from generate_series(1::bigint, {expected}) g)"
             )
-            found = bench.interleave([partial(side, expected) for side in (ours, *[theirs] * bool(peer))])
+            sides = [partial(side, expected) for side in (ours, *[theirs] * bool(peer))]
+            found = bench.interleave(sides + [partial(ours, expected, "alone", "--config", alone)] * bool(expected))
+            if peer and expected:
+                times = found[f"reladiff, {expected} differences, s"] / found[f"alone, {expected} differences, s"]
+                bench.target("with no stream, and so with settling: times better than reladiff", times, at_least=4)
             if peer:
                 times = found[f"reladiff, {expected} differences, s"] / found[f"tieout, {expected} differences, s"]
                 bench.versus(
