@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tieout.capture.sql import rows as postgres
-from tieout.model.errors import ConfigError, Halt
+from tieout.model.errors import Halt
 from tieout.ops.dlq.actions import Replay
 from tieout.store import dead_letters
 from tieout.store.dead_letters import Selection
@@ -273,8 +273,6 @@ def test_tables_can_be_removed_and_added_again(p, direct):
     direct.setup("[tables.t]")
     p.source("insert into t values (1, 1)")
     late = direct.take()
-    with pytest.raises(ConfigError, match="ledger is kept by it"):
-        direct.setup('[tables.t]\nkey = ["n"]')
     direct.setup("")
     p.source("update t set n = 2")
     direct.apply(late)

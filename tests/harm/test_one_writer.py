@@ -173,7 +173,7 @@ def test_a_new_source_column_does_not_take_over_the_replicas_own_unasked(p):
     assert p.target("select distinct a, b from t") == [(2, 4)]  # those were only prepared for the source's
     p.source("alter table t add note text; update t set n = 1")
     assert "would overwrite the values in public.t.note" in p.drain(status=1)
-    assert "--adopt t" in p.cli("setup", status=2)
+    assert "--adopt t" in p.cli("setup", status=1)
     assert p.target.one("select max(note) from t") == "ours"
     p.cli("setup", "--adopt", "t")
     p.drain()

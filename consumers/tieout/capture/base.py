@@ -20,7 +20,7 @@ from tieout.apply.writer import ReplicaWriter
 from tieout.capture import shapes
 from tieout.capture.connector.streams import Stream
 from tieout.capture.sql.postgres import PostgresSource
-from tieout.capture.steps import Report, SetUp, SourceTable, Step, create_topics
+from tieout.capture.steps import LeftTable, Report, SetUp, SourceTable, Step, create_topics
 from tieout.config.user_code import blaming
 from tieout.kafka.cluster import Cluster
 from tieout.kafka.publish import LARGEST_RECORD
@@ -77,6 +77,7 @@ class Capture(Generic[S]):
     )
     can_fence = True  # after `flush`, its topics have all that the source had. Otherwise a difference must settle
     has_changelog = False  # the source lists every change, so that none can have passed unseen
+    can_load_again = False  # under a new key. It then has `version_to_load_again`
     misses_changes = False  # its tables are then reconciled every hour
 
     def __init__(self, direction: Direction) -> None:
@@ -150,7 +151,14 @@ class Capture(Generic[S]):
         """The version of a first load that must outrank any change still on its way from an earlier set-up."""
         return 0
 
+    def version_to_load_again(self, source: Database | None, target: Database, old: Replica) -> int:
+        """For a halted table that is captured under its new key: above 0, and above every change under the old one."""
+        raise NotImplementedError
+
     # Setting up and removing
+
+    def check_table(self, source: Database, table: SourceTable) -> None:
+        """The part of `check` that concerns this one table of a PostgreSQL source."""
 
     def check(self, setup: SetUp) -> None:
         """Raise whatever can be foreseen, before anything is changed."""
@@ -169,20 +177,20 @@ class Capture(Generic[S]):
         """In the transaction that adds a table to the target, or brings it up to date."""
         registry.move(target, replica.name, Transition.SKIP_LOAD)
 
-    def source_calls(self, source: Database, tables: list[SourceTable]) -> dict[str, str]:
+    def source_calls(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> dict[str, str]:
         """By what each does, the SQL that makes the source capture just its share of these. Each is one transaction."""
         return {}
 
     def steps_after_target(self, setup: SetUp) -> Iterator[Step]:
         if setup.source and "source" not in setup.skip:
-            for text, call in self.source_calls(setup.source, setup.tables).items():
+            for text, call in self.source_calls(setup.source, setup.tables, setup.left).items():
                 yield Step(text, partial(ddl.run_ddl, setup.source, call))
 
     def purge_excluded(self, target: Database, table: Table) -> int:
         """Take excluded columns out of the messages that were stored with them, and count those."""
         return 0
 
-    def stream(self, source: Database, tables: list[SourceTable]) -> Stream | None:
+    def stream(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> Stream | None:
         """Its connector or relay, if it has one of its own."""
         return None
 

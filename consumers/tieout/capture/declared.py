@@ -18,6 +18,10 @@ from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
 
 
+class Undeclared(ConfigError):
+    """It is this process that cannot read the table. One with the right file can."""
+
+
 def table(direction: Direction, source: Database, target: Database, stored: Table) -> Table:
     """The stored table, if tieout.toml asks for just that. Raises ConfigError or Drift otherwise."""
     capture = direction.capture_of(stored.settings)
@@ -27,7 +31,7 @@ def table(direction: Direction, source: Database, target: Database, stored: Tabl
         or (in_postgres and capture.shows_settings(source, stored))
         or _declares(direction.reread(), stored)  # set-up may have run with a newer file since this process started
     ):
-        raise ConfigError(
+        raise Undeclared(
             f"The {target.side}'s record of [tables.{stored.name}] is not what this process's tieout.toml says, "
             f"so the {source.side} is not read for it. Give every consumer the same file, and run: tieout setup"
         )

@@ -16,6 +16,7 @@ from tieout.store.registry import Replica
 class InstalledCapture(Capture[S]):
     has_markers = True
     loads_by_scan = True
+    can_load_again = True
 
     @property
     def is_on(self) -> bool:
@@ -23,13 +24,13 @@ class InstalledCapture(Capture[S]):
 
     def check(self, setup: SetUp) -> None:
         assert setup.source is not None
-        self.source_calls(setup.source, setup.tables)  # it raises for a table that cannot be captured
-        if setup.cluster and (stream := self.stream(setup.source, setup.tables)):
+        self.source_calls(setup.source, setup.tables, setup.left)  # it raises for a table that cannot be captured
+        if setup.cluster and (stream := self.stream(setup.source, setup.tables, setup.left)):
             stream.check(setup.cluster, setup.skip)
 
     def steps_before_target(self, setup: SetUp) -> Iterator[Step]:
         """The slot comes before the triggers, so that no captured change precedes the stream."""
-        if setup.source and (stream := self.stream(setup.source, setup.tables)):
+        if setup.source and (stream := self.stream(setup.source, setup.tables, setup.left)):
             yield from stream.steps(setup.cluster, setup.skip)
 
     def topic_steps(self, cluster: Cluster) -> Iterator[Step]:

@@ -1,6 +1,7 @@
 """The first load. Its rows carry the lowest version, so it runs beside the stream, and it resumes where it stopped."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -8,16 +9,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
+import psycopg
+
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
+from tieout.apply.failures import MessageHalt
 from tieout.apply.transaction import Transaction
 from tieout.capture import declared
 from tieout.capture.sql import rows as postgres
 from tieout.capture.watch import TableWatch
+from tieout.config.user_code import describe_failure
 from tieout.guards import identity
-from tieout.model.errors import ConfigError, Drift
+from tieout.model.errors import Gap, StandingHalt, TieoutError
 from tieout.model.lifecycle import TableState, Transition
 from tieout.model.messages import table_stream
+from tieout.model.retry import is_outage, summary
 from tieout.pg import catalog
 from tieout.pg.db import Database, reader_of
 from tieout.pg.snapshots import Snapshot, take_snapshot
@@ -30,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 2
 _CAUTIOUS_CHUNKS = 10
+_LOCK_PATIENCE = "2s"  # then the other tables have their turn
 
 
 def pending(direction: Direction, target: Database) -> list[Replica]:
@@ -46,18 +53,52 @@ def pending(direction: Direction, target: Database) -> list[Replica]:
 def load_pending(
     direction: Direction, watch: TableWatch, stop: threading.Event, source: Database, target: Database
 ) -> None:
-    refusals = []
-    for replica in pending(direction, target):
+    """A table that fails is halted. One that has to wait is passed over, and the reason is raised at the end."""
+    waits, session = [], target.conn
+    for name in [replica.name for replica in pending(direction, target)]:
         identity.require_source(direction.config, source, target)
-        watch.check(source, target)
+        with target.locked("setup", wait=False, shared=True) as quiet:  # or it could halt what set-up has just mended
+            if quiet:
+                watch.check(source, target)
+        if not (replica := next((r for r in pending(direction, target) if r.name == name), None)):
+            continue
         pass_fence = partial(fence.catch_up, direction, source, target, [replica], stop, expect_consumer=True)
         try:
             with Applier(direction) as applier:
-                load(applier, source, registry.require(target, replica.name), stop, pass_fence)
-        except (ConfigError, Drift) as refusal:  # the other tables need not wait for this one
-            refusals.append(refusal)
-    if refusals and pending(direction, target):
-        raise refusals[0]
+                load(applier, source, replica, stop, pass_fence)
+        except (StandingHalt, Gap, fence.NotPassed):  # these are about the whole stream
+            raise
+        except Exception as error:
+            if session.closed or stop.is_set():  # the job's lock has gone with its session
+                raise
+            if is_outage(error) or isinstance(error, declared.Undeclared):
+                waits.append(error)
+            else:
+                _halt(target, replica, error)
+    if waits and pending(direction, target):
+        raise waits[0]
+
+
+def _halt(target: Database, replica: Replica, error: Exception) -> None:
+    if isinstance(error, MessageHalt):  # its own remedy is that of a halted pipeline
+        said = re.split(r" Nothing was skipped\.| That is a flood", str(error))[0]
+    elif isinstance(error, TieoutError):
+        said = str(error)
+    else:
+        said = summary(error) if isinstance(error, psycopg.Error) else describe_failure(error)
+    remedy = "" if "tieout setup" in said else " Mend the cause, and resume the load with: tieout setup"
+    cause = f"The load of {replica.name} failed: {said.rstrip('.')}.{remedy}"
+    with target.transaction():
+        if _is_unchanged(target, replica):
+            log.error("Halted %s: %s", table_stream(replica.name), cause)
+            state.halt(target, table_stream(replica.name), cause)
+
+
+def _is_unchanged(db: Database, replica: Replica) -> bool:
+    """Whether set-up has left it alone since it was read. That holds until the transaction ends."""
+    registry.lock(db, [replica.name], ())
+    now = registry.find(db, replica.name)
+    return now is not None and (now.id, now.spec) == (replica.id, replica.spec)
 
 
 def load(
@@ -65,8 +106,11 @@ def load(
 ) -> None:
     """Load a table to its end, unless it halts or we are stopped. One chunk is read while the last is written."""
     name, rows = replica.name, replica.loaded_rows
-    table = declared.table(applier.direction, source, applier.db, replica.spec)
-    expected, _ = catalog.estimate(source, table.source)
+    applier.db.run(f"set lock_timeout = '{_LOCK_PATIENCE}'")
+    reader = reader_of(applier.config, {"lock_timeout": _LOCK_PATIENCE})
+    with reader:
+        table = declared.table(applier.direction, reader, applier.db, replica.spec)
+        expected, _ = catalog.estimate(reader, table.source)
     began = reported = time.monotonic()
 
     caution = 0  # chunks still to write the slower way, which allows for keys that the replica has
@@ -87,7 +131,6 @@ def load(
 
     audited = state.read(applier.db).audited or 3
     seen = Snapshot(f"{audited}:{audited}:")
-    reader = reader_of(applier.config)
     chunks = postgres.scan(reader, table, replica.load_cursor, replica.load_version)
     with reader, closing(chunks), ThreadPoolExecutor(1, "load") as writer:
         writing: Future[bool] | None = None
@@ -107,5 +150,7 @@ def load(
         if writing and not writing.result():
             return
     with applier.db.transaction():
+        if not _is_unchanged(applier.db, replica):
+            return
         registry.move(applier.db, name, Transition.END_LOAD)
     log.info("Loaded %s: %s rows, in %.1f s", name, f"{rows:,}", time.monotonic() - began)

@@ -30,11 +30,24 @@ class SourceTable(Struct):
         return mapping.source_side(self.name, self.settings, self.relation)[0]
 
 
+class LeftTable(Struct):
+    """A table with a fault of its own. Whatever has been installed for it stays."""
+
+    name: str
+    settings: Settings
+    shape: Shape | None  # as it was set up, if it was
+    cause: str  # with the remedy
+
+    def __str__(self) -> str:
+        return f"{self.name} is left {'as it is' if self.shape else 'out'}. {self.cause}"
+
+
 class SetUp(Struct):
     source: Database | None
     cluster: Cluster | None  # with none, only the two databases are set up
     skip: Collection[str]  # of "source", "topics" and "connector", those that someone else looks after
     tables: list[SourceTable] = field(default_factory=list)
+    left: list[LeftTable] = field(default_factory=list)
 
 
 class Step(NamedTuple):

@@ -76,7 +76,7 @@ def perform(
         preview = service.plan(action)
         if dry_run:
             print_json(preview.report) if json else say("\n".join(preview.changes))
-            finish(True)
+            finish(preview.good)
         if not sys.stdin.isatty():
             raise ConfigError(
                 f"{preview.changes[0]} Nothing was done: there is no terminal to ask. Confirm with --yes."

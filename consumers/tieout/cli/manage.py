@@ -129,7 +129,7 @@ def connector_print(wal: Wal = False, config: ConfigFile = DEFAULT_CONFIG) -> No
     from tieout.pg.db import source_of
 
     with source_of((direction := load(config)).config) as source:
-        if len(streams := describe.streams(direction, source)) <= wal:
+        if len(streams := describe.streams(direction, source, describe.from_source(direction, source))) <= wal:
             raise ConfigError('There is no such connector. One needs [connect], and a second one capture = "wal".')
         print_json(masked(streams[wal].settings()))
 

@@ -21,6 +21,7 @@ class Preview(Struct):
     changes: list[str]  # in words
     basis: object = None  # what the person agrees to. By default, `changes`
     report: Any = None  # for --json, and for a page
+    good: bool = True
 
     @property
     def fingerprint(self) -> str:

@@ -179,11 +179,28 @@ def lookback_column(table: Table) -> str | None:
     return next((name for name in candidates if table.target.column(name).base.startswith(("date", "timestamp"))), None)
 
 
+def key_change(old: Table, new: Table) -> str | None:
+    """What became of the key. It outlasts a rename of its columns, and a table that is made again with their names."""
+    was, now = ({column.number: column.name for column in table.source.columns} for table in (old, new))
+    before, after = ([column.number for column in table.key_columns] for table in (old, new))
+    if before == after:
+        return None
+    if old.key != new.key:
+        return f"The key of {new.name} changed from ({', '.join(old.key)}) to ({', '.join(new.key)})"
+    put_aside = any(now.get(number) not in (None, *was.values()) for number in before)
+    moved_in = any(was.get(number) not in (None, *now.values()) for number in after)
+    if (put_aside or moved_in) and old.source.origin == new.source.origin:
+        return f"The key of {new.name}, ({', '.join(new.key)}), is now made of other columns"
+    return None
+
+
 def succeed(old: Table, new: Table, version: int, *, accept_types: bool) -> Table:
     """Carry what `old` knew into `new`. Raises Drift if a column of the replica would go stale or lose precision.
 
     `version` is what `Table.shaped_at` would be now.
     """
+    if change := key_change(old, new):
+        raise Drift(f"{change}. To load it again under the new key, run: tieout setup")
     if old.source.origin == "replica":  # that was only a guess at the source's columns
         return msgspec.structs.replace(new, shaped_at=version)
     now = {column.number: column for column in new.source.columns}

@@ -35,8 +35,8 @@ def read(db: Database) -> dict[int, Poll]:
     return {poll.table_id: poll for poll in db.structs(Poll, f"select p.* {_LIVE}")}
 
 
-def begin(db: Database, table_id: int) -> None:
-    db.run("insert into @.polls (table_id) values ($1) on conflict do nothing", table_id)
+def begin(db: Database, table_id: int, position: int = 0) -> None:
+    db.run("insert into @.polls (table_id, position) values ($1, $2) on conflict do nothing", table_id, position)
 
 
 def forget(db: Database, table_id: int) -> None:

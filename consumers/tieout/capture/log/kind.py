@@ -5,21 +5,26 @@ import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from tieout.capture.base import Signature
 from tieout.capture.connector.streams import Stream, wal_topic
 from tieout.capture.debezium.kind import EnvelopeCapture
 from tieout.capture.installed import InstalledCapture
-from tieout.capture.log import publication
-from tieout.capture.steps import Report, SetUp, SourceTable, Step
+from tieout.capture.log import publication, reloaded
+from tieout.capture.steps import LeftTable, Report, SetUp, SourceTable, Step
 from tieout.config.kinds import LogSettings
 from tieout.kafka.cluster import Cluster
-from tieout.model.messages import table_stream
+from tieout.kafka.records import Decoders
+from tieout.model.messages import log_version, table_stream
 from tieout.model.problems import Findings, as_problems, refuse
-from tieout.model.tables import Table
+from tieout.model.settings import Settings
+from tieout.model.tables import Shape, Table
 from tieout.pg import mapping, slots
 from tieout.pg.db import Database
 from tieout.pipeline.job import Job
 from tieout.store import ddl, installation, registry, state
+from tieout.store.registry import Replica
 
 log = logging.getLogger(__name__)
 
@@ -46,25 +51,49 @@ class LogCapture(InstalledCapture[LogSettings], EnvelopeCapture[LogSettings]):
                     f'capture = "wal" cannot copy {name}.{column.name} exactly: {reason}. Exclude it, or use triggers.'
                 )
 
-    def source_calls(self, source: Database, tables: list[SourceTable]) -> dict[str, str]:
-        logged = self.own(tables)
-        refuse(publication.refusals(source, oids := {table.relation.oid for table in logged}))
-        published = """select prrelid from pg_publication_rel join pg_publication p on p.oid = prpubid
-                       where pubname = $1 and prrelid::regclass::text !~ 'wal_markers$'"""
-        if set(source.column(published, self.config.wal_slot)) == oids:
+    def version_to_load_again(self, source: Database | None, target: Database, old: Replica) -> int:
+        """The source's time, and no position: a transaction that is still open has written at earlier ones."""
+        assert source is not None
+        return log_version(0, 0, int(source.now().timestamp() * 1000))
+
+    def decoders(self, replicas: list[Replica]) -> Decoders:
+        decoders = dict(super().decoders(replicas))
+        for replica in (replica for replica in replicas if replica.load_version and not replica.removed):
+            topic, any_key = self.own_topic(replica.spec), self._decoder(structs.replace(replica.spec, key=()))
+            decoders[topic] = partial(reloaded.read, replica, decoders[topic], any_key)
+        return decoders
+
+    def check_table(self, source: Database, table: SourceTable) -> None:
+        refuse(publication.refusals(source, [table.relation.oid]))
+
+    def _logged(self, tables: list[SourceTable], left: Sequence[LeftTable]) -> list[tuple[Settings, Shape]]:
+        """A table that is left keeps its place, or the connector's settings would change."""
+        kept = [table for table in left if type(table.settings) is self.settings_type]
+        every: list[SourceTable | LeftTable] = [*self.own(tables), *kept]
+        return [(t.settings, shape) for t in sorted(every, key=lambda t: self._place(t.name)) if (shape := t.shape)]
+
+    def _place(self, name: str) -> tuple[int, str]:
+        return list(self.sections).index(name) if name in self.sections else -1, name
+
+    def source_calls(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> dict[str, str]:
+        logged, published = self.own(tables), publication.tables(source, self.config.wal_slot)
+        refuse(publication.refusals(source, [table.relation.oid for table in logged]))
+        kept = [shape for _, shape in self._logged([], left) if (shape.schema, shape.name) in published]
+        shapes = [*(table.shape for table in logged), *kept]
+        if published == {(shape.schema, shape.name) for shape in shapes}:
             return {}
         names = ", ".join(table.name for table in logged) or "no table"
-        return {f"read {names} from the log": ddl.publish_call(self.config, [table.shape for table in logged])}
+        return {f"read {names} from the log": ddl.publish_call(self.config, shapes)}
 
     def steps_after_target(self, setup: SetUp) -> Iterator[Step]:
         yield from super().steps_after_target(setup)
-        source, unused = setup.source, not self.own(setup.tables) and self.config.has_connector
+        source, unused = setup.source, not self._logged(setup.tables, setup.left) and self.config.has_connector
         if source and unused and "connector" not in setup.skip and slots.slot_status(source, self.config.wal_slot):
             text = f"delete the connector {self.config.connector}.wal and its offsets"
             yield Step(text, partial(self.remove, source, setup.skip, lambda _: None))
 
-    def stream(self, source: Database, tables: list[SourceTable]) -> Stream | None:
-        logged = [(table.settings, table.shape) for table in self.own(tables)]
+    def stream(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> Stream | None:
+        logged = self._logged(tables, left)
         return Stream(self.config, source, logged) if logged else None
 
     def existing_topics(self, cluster: Cluster) -> list[str]:

@@ -58,6 +58,12 @@ def _obstacles(db: Database, oids: Iterable[int]) -> list[Obstacle]:
     return list({found.oid: found for found in reversed(db.structs(Obstacle, _OBSTACLES, list(oids)))}.values())
 
 
+def tables(db: Database, publication: str) -> set[tuple[str, str]]:
+    """The schema and name of each that it has, apart from our markers."""
+    names = "select nspname::text, relname::text from pg_class c join pg_namespace n on n.oid = relnamespace"
+    return set(db.rows(f"{names} where c.oid in ({_PUBLISHED})", publication)) - {(db.schema, "wal_markers")}
+
+
 def refusals(db: Database, oids: Iterable[int]) -> Iterator[str]:
     """Why these tables must not be published."""
     for found in _obstacles(db, oids):

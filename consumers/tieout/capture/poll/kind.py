@@ -19,7 +19,7 @@ from tieout.config.kinds import PollSettings
 from tieout.config.user_code import blaming, load_object
 from tieout.model.errors import ConfigError, TieoutError
 from tieout.model.lifecycle import Transition
-from tieout.model.messages import Key, log_version
+from tieout.model.messages import Key, log_position, log_version
 from tieout.model.problems import Findings, Problem
 from tieout.model.source import Source
 from tieout.model.tables import Table
@@ -42,6 +42,7 @@ _read_by = operator.attrgetter("capture", "cursor", "changes", "source", "entity
 class PollCapture(Capture[PollSettings]):
     name = "poll"
     settings_type = PollSettings
+    can_load_again = True
     misses_changes = True
 
     def locate(self, source: Database, name: str, settings: PollSettings) -> Relation:
@@ -52,6 +53,14 @@ class PollCapture(Capture[PollSettings]):
             reader = PostgresSource(table.name, table.settings, source, table.shape)
             reader.key = mapping.source_side(table.name, table.settings, table.relation)[1]
             reader.describe()
+
+    def version_to_load_again(self, source: Database | None, target: Database, old: Replica) -> int:
+        with target.locked(f"poll {old.id}"):  # a poll that began before the halt may still publish
+            poll = polls.read(target).get(old.id)
+        return log_version(max(poll.position, poll.pending or 0) + 1 if poll else 1, 0, 0)
+
+    def check_table(self, source: Database, table: SourceTable) -> None:
+        self._check_cursors(source, [table])
 
     def check(self, setup: SetUp) -> None:
         super().check(setup)
@@ -100,7 +109,7 @@ class PollCapture(Capture[PollSettings]):
     def register(self, target: Database, replica: Replica, old: Replica | None) -> None:
         """Its first poll is its first load."""
         registry.move(target, replica.name, Transition.START_LOAD)
-        polls.begin(target, replica.id)
+        polls.begin(target, replica.id, log_position(replica.floor))
         if old and _read_by(PollSettings.of(old.spec.settings)) != _read_by(replica.spec.settings):
             polls.forget_cursor(target, replica.id)
 

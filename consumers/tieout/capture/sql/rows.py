@@ -21,10 +21,10 @@ _CHUNK_BYTES = 6_000_000
 def scan(db: Database, table: Table, after: Sequence[str] | None, version: int) -> Generator[list[Change], None, None]:
     """Every row past the key `after`, in key order, in chunks of bounded size."""
     key = quote_all(table.source.key_order)
-    places = [table.key.index(name) + 1 for name in table.source.key_order]
+    last = [f"${table.key.index(name) + 1}::{table.source.column(name).base}" for name in table.source.key_order]
     limit = min(_FIRST_ROWS, _CHUNK_ROWS)
     while True:
-        past = f"where ({key}) > ({', '.join(f'${place}' for place in places)})" if after else ""
+        past = f"where ({key}) > ({', '.join(last)})" if after else ""
         select = (
             f"select {quote_all(table.source.names)} from {qualified(table.source)} {past} order by {key} limit {limit}"
         )

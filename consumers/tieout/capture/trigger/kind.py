@@ -9,7 +9,7 @@ from tieout.capture.base import Signature
 from tieout.capture.connector import settings as connector
 from tieout.capture.connector.streams import Relayed, Stream, name_in_use
 from tieout.capture.installed import InstalledCapture
-from tieout.capture.steps import Report, SetUp, SourceTable, Step
+from tieout.capture.steps import LeftTable, Report, SetUp, SourceTable, Step
 from tieout.capture.trigger import source_needs
 from tieout.capture.trigger.relay import Relay
 from tieout.config.kinds import TriggerSettings
@@ -26,6 +26,7 @@ from tieout.pg.snapshots import Snapshot
 from tieout.pipeline.inputs import HEAL
 from tieout.pipeline.job import Job
 from tieout.store import changelog, ddl, installation
+from tieout.store.registry import Replica
 
 _UNBOUNDED_SLOT = (
     "Nothing bounds the slot, so a stopped connector would fill the {}'s disk with WAL. Choose a size that the disk "
@@ -56,6 +57,9 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
         return installation.next_version(source) if source else 0
 
     def load_version(self, source: Database | None) -> int:
+        return self.now(source)
+
+    def version_to_load_again(self, source: Database | None, target: Database, old: Replica) -> int:
         return self.now(source)
 
     def _refusals(self, source: Database, tables: list[SourceTable], *, installing: bool) -> Iterator[str]:
@@ -92,11 +96,13 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
             yield Step(None, partial(ddl.run_ddl, source, ddl.grants(self.config)))
         yield from super().steps_before_target(setup)
 
-    def source_calls(self, source: Database, tables: list[SourceTable]) -> dict[str, str]:
+    def source_calls(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> dict[str, str]:
         config, known, ours = self.config, installation.captured(source), self.own(tables)
         kept = [installation.triggers_of(table.name, table.relation.shape, known) for table in ours]
         calls = {
-            f"take the triggers off {t.source}": ddl.release_call(config, t.source) for t in known if t not in kept
+            f"take the triggers off {t.source}": ddl.release_call(config, t.source)
+            for t in known
+            if t not in kept and all(table.name != t.table_name for table in left)
         }
         for table, found in zip(ours, kept, strict=True):
             shape, key = mapping.source_side(table.name, table.settings, table.relation)
@@ -116,7 +122,7 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
             calls[step] = f"call {quote(config.capture_schema)}.order_commits({config.relays});\n"
         return calls
 
-    def stream(self, source: Database, tables: list[SourceTable]) -> Stream:
+    def stream(self, source: Database, tables: list[SourceTable], left: Sequence[LeftTable]) -> Stream:
         return Relayed(self.config, source) if self.config.relays else Stream(self.config, source)
 
     def existing_topics(self, cluster: Cluster) -> list[str]:
@@ -186,7 +192,7 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
 
     def _examine_connectors(self) -> Findings:
         with source_of(self.config) as source:
-            for stream in describe.streams(self.direction, source):
+            for stream in describe.streams(self.direction, source, describe.from_source(self.direction, source)):
                 running, ours = stream.connect.settings() or {}, stream.settings()
                 stream.connect.require_plugin(ours["connector.class"])
                 names = sorted((running.keys() | ours.keys()) - {connector.SOURCE_ID}) if running else []

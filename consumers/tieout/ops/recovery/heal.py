@@ -54,7 +54,7 @@ def heal(forward: Direction, report: Report, *, accept_loss: bool = False) -> No
             if direction.config.target:
                 _heal(direction, source, target, report, accept_loss=accept_loss)
             else:
-                _heal_publisher(describe.streams(direction, source, [])[0], Cluster(direction.config), report)
+                _heal_publisher(describe.streams(direction, source)[0], Cluster(direction.config), report)
 
 
 def _heal(direction: Direction, source: Database, target: Database, report: Report, *, accept_loss: bool) -> None:
@@ -106,15 +106,15 @@ def _refuse_loss(config: Config, cluster: Cluster, target: Database) -> None:
 def _heal_own(
     direction: Direction, app: App, source: Database, target: Database, cluster: Cluster, report: Report
 ) -> None:
-    config, tables = direction.config, describe.from_source(direction, source)  # a wrong source.dsn stops here
-    streams = describe.streams(direction, source, tables)
+    config, survey = direction.config, describe.from_source(direction, source)  # a wrong source.dsn stops here
+    streams = describe.streams(direction, source, survey)
     stuck = [stream for stream in streams if stream.is_stuck()]  # reconciliation brings the row that they skip
     restored = history.why_rewound(config, source, target) is not None
     state.record(target, Gap(f"`tieout heal` has begun. If it is no longer running: {inputs.HEAL}"))
     for stream in streams:
         _mend_stream(stream, cluster, report, new_slot=restored or stream in stuck)
     if restored:
-        for call in describe.source_calls(direction, source, tables).values():
+        for call in describe.source_calls(direction, source, survey).values():
             ddl.run_ddl(source, call)
         _leap(config, source, target)
         history.forget(source, target)
@@ -132,6 +132,8 @@ def _heal_own(
     identity.remember_target(config, source, target)
     for stream in streams:
         stream.start(cluster)
+    for table in survey.left:
+        report(f"pass over {table.name}. {table.cause}")
 
 
 def _heal_publisher(stream: Stream, cluster: Cluster, report: Report) -> None:

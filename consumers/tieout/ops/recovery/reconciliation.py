@@ -77,13 +77,13 @@ def register(direction: Direction, source: Database, target: Database) -> dict[s
             )
         unfit = {name: reason for name in common if (reason := _obstacle(config, source, target, name))}
         direction = _with_tables(config, [name for name in common if name not in unfit])
-    tables = describe.everything(direction, source, target)
-    shapes = [table.shape for table in tables]
+    survey = describe.everything(direction, source, target)
+    shapes = [table.shape for table in survey.tables]
     refuse([*requirements.source_for_reading(source, shapes), *requirements.target_itself(target)])
     with target.transaction():
-        replicas.sync(direction, source if config.source else None, target, tables, unfit=unfit)
+        replicas.sync(direction, source if config.source else None, target, survey, unfit=unfit)
         identity.remember_source(config, source, target)
-    return unfit
+    return state.read(target).unfit
 
 
 def _with_tables(config: Config, names: list[str]) -> Direction:
@@ -96,7 +96,9 @@ def _compared_before(target: Database) -> list[str]:
 
 def _obstacle(config: Config, source: Database, target: Database, name: str) -> str | None:
     try:
-        (found,) = describe.everything(_with_tables(config, [name]), source, target)
+        survey = describe.everything(_with_tables(config, [name]), source, target)
+        refuse(table.cause for table in survey.left)
+        (found,) = survey.tables
         table = mapping.plan(name, found.settings, found.relation, catalog.require(target, name))
         refuse(requirements.source_for_reading(source, [table.source]))
     except ConfigError as error:

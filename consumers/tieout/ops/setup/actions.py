@@ -3,7 +3,7 @@
 from tieout.capture.connector.settings import connect_of
 from tieout.guards import hazards
 from tieout.handlers.loading import load_app
-from tieout.model.errors import ConfigError
+from tieout.model.errors import ConfigError, counted
 from tieout.model.problems import refuse
 from tieout.ops.operations import Action, Operations, Outcome, Preview
 from tieout.ops.setup import teardown, topics
@@ -19,12 +19,15 @@ class SetUpPipeline(Action, frozen=True):
 
     def plan(self, operations: Operations) -> Preview:
         steps: list[str] = []
-        set_up(operations.direction, steps.append, self.skip, self.adopt, dry_run=True, new_target=self.new_target)
-        return Preview([*(f"  would {step}" for step in steps), "Nothing was changed."])
+        direction = operations.direction
+        left = set_up(direction, steps.append, self.skip, self.adopt, dry_run=True, new_target=self.new_target)
+        return Preview([*(f"  would {step}" for step in steps), *left, "Nothing was changed."], good=not left)
 
     def apply(self, operations: Operations) -> Outcome:
-        set_up(operations.direction, operations.report, self.skip, self.adopt, new_target=self.new_target)
-        return Outcome(f"{operations.config.name} is set up.", hint="If no consumer is running yet: tieout run")
+        name = operations.config.name
+        if left := set_up(operations.direction, operations.report, self.skip, self.adopt, new_target=self.new_target):
+            return Outcome("\n".join([f"{name} is set up, except for {counted(len(left), 'table')}:", *left]), False)
+        return Outcome(f"{name} is set up.", hint="If no consumer is running yet: tieout run")
 
 
 class TearDown(Action, frozen=True):

@@ -15,9 +15,10 @@ def install(direction: Direction) -> str:
     with source_of(config := direction.config) as source:
         head, role = _head(config, "Installs or upgrades"), source.conn.info.user
         refuse(hazards.of_source(config, source))
-        tables = describe.from_source(direction, source)
-        slots = "".join(stream.slot_script for stream in describe.streams(direction, source, tables))
-        calls = "".join(map(_transaction, describe.source_calls(direction, source, tables).values()))
+        survey = describe.from_source(direction, source)
+        slots = "".join(stream.slot_script for stream in describe.streams(direction, source, survey))
+        calls = "".join(map(_transaction, describe.source_calls(direction, source, survey).values()))
+    head += "".join(f"-- {line}\n" for table in survey.left for line in str(table).splitlines())
     ours = "".join(ddl.script(config, file, role=role) for file in ("grant_connector.sql", "grant_consumer.sql"))
     return f"{head}{_transaction(ddl.install_script(config) + ddl.grants(config) + ours)}{slots}\n{calls}"
 

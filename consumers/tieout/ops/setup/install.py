@@ -8,12 +8,13 @@ from functools import partial
 import psycopg
 
 from tieout.capture import describe, watch
-from tieout.capture.steps import Report, SetUp, run_steps
+from tieout.capture.steps import LeftTable, Report, SetUp, run_steps
+from tieout.capture.survey import Survey
 from tieout.capture.trigger import source_needs
 from tieout.guards import copies, identity, requirements
 from tieout.handlers import handled
 from tieout.kafka.cluster import Cluster
-from tieout.model.errors import ConfigError, TieoutError, counted, nearest
+from tieout.model.errors import ON_THE_WAY_BACK, ConfigError, TieoutError, counted, nearest
 from tieout.model.lifecycle import Transition
 from tieout.model.problems import refuse
 from tieout.ops.recovery import rederive
@@ -32,16 +33,27 @@ class Setup:
     """One direction's. Its captures say what must be done outside the target."""
 
     def __init__(
-        self, direction: Direction, skip: Collection[str] = (), adopt: Collection[str] = (), *, new_target: bool = False
+        self,
+        direction: Direction,
+        skip: Collection[str] = (),
+        adopt: Collection[str] = (),
+        *,
+        new_target: bool = False,
+        left_across: Collection[LeftTable] = (),
     ) -> None:
+        """`left_across` are the tables that the other direction has left."""
         self.direction, self.adopt, self.new_target = direction, adopt, new_target
+        self._left_across = {table.settings.target or table.name: table.cause for table in left_across}
         self.config = config = direction.config
         self.source = source_of(config) if config.source else None
         self.target = target_of(config) if config.target else None
         self.given = SetUp(self.source, Cluster(config) if config.kafka else None, skip)
         self._had_state = False
+        self._survey = Survey(config, {})
+        self._reloads: replicas.Reloads = {}
 
-    def run(self, report: Report, *, dry_run: bool = False) -> None:
+    def run(self, report: Report, *, dry_run: bool = False) -> list[LeftTable]:
+        """Returns the tables that it had to leave as they are."""
         source, given = self.source, self.given
         with contextlib.ExitStack() as stack:
             for db in filter(None, (source, self.target)):
@@ -61,11 +73,14 @@ class Setup:
                     report(step)
                 for capture in self.direction.captures:
                     run_steps(capture.steps_after_target(given), report, dry_run=dry_run)
+                if self._reloads and self.target:
+                    self._load_again(self.target, report)
                 if not dry_run:
                     self._finish(remapped, report)
                 elif source and self.config.installs and given.tables:
                     report(disk.estimate(self.config, source, [table for table in given.tables if table.relation.oid]))
                 undo.pop_all()
+        return given.left
 
     @contextlib.contextmanager
     def _trying_out(self) -> Iterator[None]:
@@ -90,11 +105,15 @@ class Setup:
             # Two services may subscribe to each other, and one of them must be first. `run` insists on the other.
             others = [*config.subscribed_topics * (not config.installs), *config.foreign_topics]
             inputs.require_topics(config, given.cluster, others)
-        given.tables = describe.everything(direction, source, target) if target else []
+        if target:
+            self._survey = describe.everything(direction, source, target)
+        for table in [table for table in self._survey.tables if table.name in self._left_across]:
+            self._survey.leave(table.name, table.settings, self._left_across[table.name])
+        given.tables, given.left = self._survey.tables, self._survey.left
         if source:
             refuse(requirements.source_for_reading(source, [table.shape for table in given.tables]))
             refuse(describe.cannot_capture(direction, given.tables))
-        names = [table.name for table in given.tables]
+        names = [*(table.name for table in given.tables), *(table.name for table in given.left)]
         for name in set(self.adopt) - set(names):
             raise ConfigError(f"--adopt names {name!r}, which is not in [tables].{nearest(name, names)}")
         if config.installs and source and target and given.cluster and self._had_state and state.read(target).source:
@@ -106,10 +125,10 @@ class Setup:
         if target is None:
             return []
         refuse(requirements.target_itself(target))
-        return self._sync(target)
+        return self._sync(target, None)
 
-    def _sync(self, target: Database) -> list[str]:
-        steps = replicas.sync(self.direction, self.source, target, self.given.tables, self.adopt)
+    def _sync(self, target: Database, reloads: replicas.Reloads | None) -> list[str]:
+        steps = replicas.sync(self.direction, self.source, target, self._survey, self.adopt, reloads=reloads)
         return steps + (copies.remove(self.config, self.source, target) if self.source else [])
 
     def _install_target(self, target: Database, report: Report) -> list[str]:
@@ -119,7 +138,7 @@ class Setup:
             if self._had_state:
                 state.migrate(target)
             before = registry.read(target) if self._had_state else {}
-            steps = self._sync(target)
+            steps = self._sync(target, self._reloads if config.kafka else None)
             identity.remember_source(config, source or target, target)
             handled.reset(config, target)
             jobs.clear(target)
@@ -142,10 +161,17 @@ class Setup:
         ]
         return [table.name for table in sourceless if table.recipe != before[table.name].spec.recipe]
 
+    def _load_again(self, target: Database, report: Report) -> None:
+        """Only now that the source sends the new keys is there a version below which all the old ones are."""
+        for table in (table for table in self.given.tables if table.name in self._reloads):
+            capture, old = self.direction.capture_of(table.settings), registry.require(target, table.name)
+            self._reloads[table.name] = capture.version_to_load_again(self.source, target, old)
+        self._install_target(target, report)
+
     def _finish(self, remapped: list[str], report: Report) -> None:
         if self.source and self.target and self.config.installs:
             identity.remember_target(self.config, self.source, self.target)
-            _confirm_capture(self.direction, self.source, self.target)
+            _confirm_capture(self.direction, self.source, self.target, {table.name for table in self.given.left})
         for name in remapped:
             report(f"rederive {rederive.rederive(self.direction, name).done:,} keys of {name}")
 
@@ -182,12 +208,14 @@ def set_up(
     *,
     dry_run: bool = False,
     new_target: bool = False,
-) -> None:
-    """Both directions. The way back is checked first where it can be, so that a refusal leaves nothing half done."""
+) -> list[str]:
+    """Both directions. The way back is checked first where it can be, so that a refusal leaves nothing half done.
+
+    Returns a sentence for each table that had to be left as it is.
+    """
     forward, back = partial(Setup, direction, skip, adopt, new_target=new_target), direction.back
     former = None if back else teardown.as_installed(direction).back
-    if back or former:
-        forward().run(lambda _: None, dry_run=True)
+    left = forward().run(lambda _: None, dry_run=True) if back or former else []
     if former:
         with former.naming_errors():
             if lost := losses.of(former.config, skip):
@@ -195,25 +223,28 @@ def set_up(
             if not dry_run:
                 teardown.remove(former, lambda _: None, skip=skip)
         report(f"remove {former.config.name} with its conflict log, since no table has `owners` any more")
-    checkable = back is not None and _check_way_back(back, skip)
-    forward().run(report, dry_run=dry_run)
+    checkable = back is not None and _check_way_back(back, skip, left)
+    left, left_back = forward().run(report, dry_run=dry_run), []
     if back and (checkable or not dry_run):
         with back.naming_errors():
-            Setup(back, skip).run(lambda step: report(f"{step} (for {back.config.name})"), dry_run=dry_run)
+            setup = Setup(back, skip, left_across=left)
+            left_back = setup.run(lambda step: report(f"{step} (for {back.config.name})"), dry_run=dry_run)
+    said = {table.settings.target or table.name for table in left}
+    return [*map(str, left), *(f"{ON_THE_WAY_BACK}{table}" for table in left_back if table.name not in said)]
 
 
-def _check_way_back(back: Direction, skip: Collection[str]) -> bool:
+def _check_way_back(back: Direction, skip: Collection[str], left: Collection[LeftTable]) -> bool:
     """Returns false if set-up has yet to create its tables, so that it could check only their database."""
     with back.naming_errors(), source_of(back.config) as behind:
         refuse(source_needs.for_streaming(behind, back.config))
         if checkable := all(catalog.find(behind, name) for name in back.config.tables):
-            Setup(back, skip).run(lambda _: None, dry_run=True)
+            Setup(back, skip, left_across=left).run(lambda _: None, dry_run=True)
     return checkable
 
 
-def _confirm_capture(direction: Direction, source: Database, target: Database) -> None:
+def _confirm_capture(direction: Direction, source: Database, target: Database, left: Collection[str]) -> None:
     """From here on the tables may be loaded: whatever a load misses, their capture has seen."""
-    known = {name: replica for name, replica in registry.read(target).items() if not replica.cut_at}
+    known = {name: replica for name, replica in registry.read(target).items() if not (replica.cut_at or name in left)}
     for name, (firing, storage) in watch.signatures(direction, source, known.values()).items():
         if not firing:
             remedy = f"Have a DBA apply: {direction.config.command} sql install"

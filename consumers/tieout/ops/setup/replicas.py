@@ -10,6 +10,7 @@ from tieout.apply import replaced
 from tieout.apply.writer import BEGAN_ANEW
 from tieout.capture.patterns import expand
 from tieout.capture.steps import SourceTable
+from tieout.capture.survey import Survey
 from tieout.capture.trigger import audit
 from tieout.config import Config
 from tieout.guards import claims, hazards, own_columns, requirements
@@ -19,6 +20,7 @@ from tieout.model.messages import table_stream
 from tieout.model.problems import refuse
 from tieout.model.retry import is_outage, summary
 from tieout.model.tables import Table
+from tieout.ops.setup import new_key
 from tieout.pg import catalog, create, dumps, mapping
 from tieout.pg.db import Database
 from tieout.pg.snapshots import take_snapshot
@@ -28,16 +30,23 @@ from tieout.store.neighbours import Claim
 from tieout.store.registry import Replica
 from tieout.twoway import pair
 
+# For each table with a new key, the version of its load. A sync that finds none halts the table and enters None.
+Reloads = dict[str, int | None]
+
 
 def sync(
     direction: Direction,
     source: Database | None,
     target: Database,
-    tables: list[SourceTable],
+    survey: Survey,
     adopt: Collection[str] = (),
     unfit: Mapping[str, str] | None = None,
+    reloads: Reloads | None = None,
 ) -> list[str]:
-    """Do it, in the caller's transaction, and say what was done."""
+    """Do it, in the caller's transaction, and say what was done. `survey` learns of the tables that had to be left.
+
+    Without `reloads`, nothing can be on its way under an old key.
+    """
     config = direction.config
     refuse(hazards.of_target(config, target))
     with dumps.kept_working(target):
@@ -46,24 +55,35 @@ def sync(
         if (config.kafka is None and progress.read(target)) or (state.read(target).source and not config.installs):
             remedy = "Restore [kafka] and [connect], or use another `name`."
             raise ConfigError(f"{config.name!r} is a streaming pipeline in this target. {remedy}")
-        state.update(target, unfit=msgspec.json.encode(unfit or {}).decode())
         known = registry.read(target, removed=True)
         registry.lock(target, known, known)
         known = registry.read(target, removed=True)
         cutovers.keep(target)
         target.run("select pg_advisory_xact_lock(hashtextextended('tieout claims', 0))")
         taken = neighbours.claims_in(target) if config.kafka else []  # comparing alone writes nothing
-        for table in tables:
+        for table in list(survey.tables):
             if (old := known.get(table.name)) and old.state is TableState.CUT_OVER:
                 continue  # the replica is its owners' to alter now
-            with _blaming(table.name):
-                done += _sync_one(direction, source, target, table, old, taken, adopt=table.name in adopt)
-        for name in known.keys() - {table.name for table in tables} - set(unfit or ()):
+            with survey.sparing(table.name, table.settings), _blaming(table.name), target.transaction():
+                done += _sync_one(direction, source, target, table, old, taken, reloads, adopt=table.name in adopt)
+        left = {table.name: table.cause for table in survey.left}
+        if config.kafka:
+            for name in (name for name in left if survey.as_set_up(name) and not known[name].cut_at):
+                _halt(target, name, left[name])
+        unfit = {} if config.kafka else {**(unfit or {}), **left}
+        state.update(target, unfit=msgspec.json.encode(unfit).decode())
+        for name in known.keys() - {table.name for table in survey.tables} - {*left, *unfit}:
             if not known[name].removed:
                 registry.remove(target, known[name])
                 state.lift(target, table_stream(name))
                 done.append(f"stop replicating {name}; {known[name].spec.target} keeps its rows")
     return done
+
+
+def _halt(target: Database, name: str, cause: str) -> None:
+    stream = table_stream(name)
+    if not any((halt.stream, halt.cause) == (stream, BEGAN_ANEW) for halt in state.halts(target)):  # heal goes by it
+        state.halt(target, stream, cause)
 
 
 @contextlib.contextmanager
@@ -86,6 +106,7 @@ def _sync_one(
     table: SourceTable,
     old: Replica | None,
     taken: list[Claim],
+    reloads: Reloads | None,
     *,
     adopt: bool,
 ) -> list[str]:
@@ -110,16 +131,25 @@ def _sync_one(
         and current.spec.settings.owners != table.settings.owners
     ):
         _require_caught_up(config, source, target, name)
-    if current:
+    key_change = current and mapping.key_change(current.spec, plan)
+    if current and not key_change:
         plan = _succeed(current.spec, plan, now)
     if current and not adopt:
         own_columns.require_untouched(target, current.spec, plan)
     if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
         raise ConfigError(loop)
     plan = claims.take(target, taken, plan)
-    if new_epoch or not current:
+    if new_epoch or key_change or not current:
         plan = msgspec.structs.replace(plan, shaped_at=now)
-    if current is None or plan != current.spec:
+    if current and key_change:
+        new_key.require_nothing_lost(direction, target, current, plan)
+        if (version := 0 if reloads is None else reloads.setdefault(name, None)) is None:
+            _halt(target, name, f"{key_change}. If set-up is no longer running, run: tieout setup")
+            return done
+        new_key.begin_again(direction, target, current, plan, version)
+        done.append(f"{'load' if config.kafka else 'compare'} {name} anew, under the key ({', '.join(plan.key)})")
+        current = new_epoch = None
+    elif current is None or plan != current.spec:
         registry.save(target, plan, old, load_version)
         done.append(f"{'update the replication of' if current else 'start replicating'} {name} into {plan.target}")
     if config.kafka:
@@ -134,7 +164,7 @@ def _sync_one(
         capture.decoders([replica])  # which refuses wrong `types`
         if current and current.is_applied and created:
             registry.mark_unverified(target, name, "its replica was made again")
-        elif not (current and current.is_applied) and (run := replaced.begin(target, plan)):
+        elif not (key_change or (current and current.is_applied)) and (run := replaced.begin(target, plan)):
             done.append(
                 f"keep the rows of {plan.target} that the first load replaces, for: "
                 f"{config.command} reconcile --undo {run}"
@@ -177,13 +207,6 @@ def _plan(config: Config, source: Database | None, target: Database, table: Sour
 
 
 def _succeed(old: Table, new: Table, now: int) -> Table:
-    if [column.number for column in old.key_columns] != [
-        column.number for column in new.key_columns
-    ] and old.key != new.key:
-        raise ConfigError(
-            f"The key of {new.name} was ({', '.join(old.key)}), and the ledger is kept by it. "
-            "Take the table out of tieout.toml, run `tieout setup`, then put it back."
-        )
     try:
         return mapping.succeed(old, new, now, accept_types=True)
     except Drift as drift:

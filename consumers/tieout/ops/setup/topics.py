@@ -29,7 +29,7 @@ def repartition(direction: Direction, partitions: int, report: Report) -> None:
         target = target_of(config) if config.target else None
         if target:
             fence.wait(direction, target, beats.fence(source))  # most of any backlog drains with the connector running
-        (stream,) = describe.streams(direction, source, [])
+        (stream,) = describe.streams(direction, source)
         stream.stop()
         try:
             _drain(config, cluster, target)

@@ -14,9 +14,10 @@ from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ON_THE_WAY_BACK, TieoutError
 from tieout.model.problems import Findings, Level, as_problems
 from tieout.model.retry import summary
+from tieout.model.tables import Table
 from tieout.ops.status import inspector, notify
 from tieout.pg import catalog
-from tieout.pg.db import source_of, target_of
+from tieout.pg.db import Database, source_of, target_of
 from tieout.pipeline.direction import Direction
 from tieout.store import registry, state
 
@@ -72,7 +73,9 @@ def _guarded(check: Callable[[], Findings]) -> Findings:
 
 def _source(direction: Direction) -> Findings:
     with source_of(direction.config) as source:
-        tables = describe.from_source(direction, source)
+        survey = describe.from_source(direction, source)
+        tables = survey.tables
+        yield from as_problems(table.cause for table in survey.left)
         yield from as_problems(requirements.source_for_reading(source, [table.shape for table in tables]))
         yield from as_problems(describe.cannot_capture(direction, tables))
         for capture in direction.captures:
@@ -91,11 +94,11 @@ def _target(direction: Direction) -> Findings:
                 if name not in known or known[name].spec.settings != settings:
                     yield "problem", f"[tables.{name}] is not what was set up. Run: tieout setup"
                 else:
-                    yield from as_problems(
-                        requirements.replica(
-                            target, catalog.require(target, str(known[name].spec.target)).shape, settings
-                        )
-                    )
+                    yield from _guarded(partial(_replica, target, known[name].spec))
+
+
+def _replica(target: Database, table: Table) -> Findings:
+    return as_problems(requirements.replica(target, catalog.require(target, str(table.target)).shape, table.settings))
 
 
 def _topics(direction: Direction) -> Findings:
