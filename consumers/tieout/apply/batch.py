@@ -73,7 +73,8 @@ class Batch:
 
     @property
     def tables(self) -> set[str]:
-        return {*self.changes, *(truncate.table for truncate in self.truncates)}
+        unread = (one.stream.removeprefix("table ") for one in self.unreadable if one.stream.startswith("table "))
+        return {*self.changes, *(truncate.table for truncate in self.truncates), *unread}
 
     @property
     def needed_alone(self) -> set[str]:

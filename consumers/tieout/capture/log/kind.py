@@ -7,6 +7,8 @@ from functools import partial
 
 from msgspec import structs
 
+from tieout.apply.batch import Batch
+from tieout.apply.transaction import Transaction
 from tieout.capture.base import Signature
 from tieout.capture.connector.streams import Stream, wal_topic
 from tieout.capture.debezium.kind import EnvelopeCapture
@@ -62,6 +64,10 @@ class LogCapture(InstalledCapture[LogSettings], EnvelopeCapture[LogSettings]):
             topic, any_key = self.own_topic(replica.spec), self._decoder(structs.replace(replica.spec, key=()))
             decoders[topic] = partial(reloaded.read, replica, decoders[topic], any_key)
         return decoders
+
+    def settle_versions(self, tx: Transaction, replica: Replica, batch: Batch) -> None:
+        if replica.load_version:
+            reloaded.hold_misread(tx, replica, batch, lambda: self.decoders([replica])[self.own_topic(replica.spec)])
 
     def check_table(self, source: Database, table: SourceTable) -> None:
         refuse(publication.refusals(source, [table.relation.oid]))
