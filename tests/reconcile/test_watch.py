@@ -319,7 +319,7 @@ def test_an_unexpected_error_halts_its_table_alone(direct):
         projection.write = lambda *_, **__: 1 / 0
         p.source("update t set amount = 0; insert into u values (1)")
         direct.apply()
-    assert "Changes to t cannot be applied: division by zero" in direct.halts()["table t"]
+    assert "Changes to t cannot be applied: ZeroDivisionError: division by zero" in direct.halts()["table t"]
     assert p.agrees("u")
     direct.setup("[tables.t]\n[tables.u]").release()
     p.assert_agrees("t")

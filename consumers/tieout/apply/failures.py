@@ -98,11 +98,12 @@ class Policy:
 
 def unexpected(what: str, error: Exception) -> str:
     """The cause of a table's halt, for an error that nothing was prepared for."""
-    if not isinstance(error, psycopg.Error | TieoutError):
+    if isinstance(error, psycopg.Error | TieoutError):
+        said = summary(error)
+    else:
+        said = f"{type(error).__name__}: {summary(error)}"
         log.error("%s", what, exc_info=error)
-    return (
-        f"{what}: {summary(error).rstrip('.')}. Mend the cause, which `tieout doctor` may show, and run: tieout setup"
-    )
+    return f"{what}: {said.rstrip('.')}." + " Mend the cause, and run: tieout setup" * ("tieout setup" not in said)
 
 
 @contextlib.contextmanager
