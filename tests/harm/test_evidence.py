@@ -42,7 +42,7 @@ def test_an_edit_shows_everywhere_and_is_mended_on_request_and_the_watch_goes_at
         "reconcile", "--touched", "--repair"
     )
     eventually(p.problems, "")
-    p.cli("cutover", "t", "--quiet", "0s")
+    p.cli("cutover", "t", "--quiet-for", "0s")
     assert p.target.one(TRIGGERS) == 2
     consumer.terminate()
     consumer.wait()

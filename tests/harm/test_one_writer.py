@@ -91,7 +91,7 @@ def test_a_first_load_can_be_undone_on_both_sides_of_a_two_way_table(p):
     before = p.source.texts("t"), p.target.texts("t")
     p.configure('[tables.t]\nowners = { source = ["a"], target = ["b"], rows = "source" }', relay=True)
     undos = re.findall(r"tieout ((?:--back )?reconcile --undo \d+)", p.cli("setup"))
-    assert "The first load replaced 1 row" in p.drain()
+    assert "tieout has replaced 1 row" in p.drain()
     assert p.source.texts("t") == p.target.texts("t") == ["(1,source,target)", "(2,same,same)"]
     assert [p.cli(*undo.split()).strip() for undo in undos] == ["t: 1 row put back."] * 2
     assert (p.source.texts("t"), p.target.texts("t")) == before

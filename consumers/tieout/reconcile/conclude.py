@@ -38,7 +38,7 @@ def conclude(verdict: Verdict, found: Findings, replica: Replica) -> None:
         else "agreed"
     )
     verdict.left_out = left_out(replica)
-    verdict.notes = list(dict.fromkeys([*verdict.notes, *_limits(verdict, replica.spec)]))
+    verdict.notes = list(dict.fromkeys([*_limits(verdict, replica.spec), *verdict.notes]))
     compared = f"{counted(verdict.source_rows, 'row')} compared ({verdict.covered})"
     verdict.summary = " ".join([f"{compared}: {differences}{mended}.", *verdict.notes])
 
