@@ -73,7 +73,7 @@ def test_drift_under_a_running_consumer_from_status_to_adoption(p):
     eventually(lambda: p.status().tables[1].unmapped)
     shown = p.cli("status", status=1)
     assert "t.kind has the undeclared value 'b'" in shown
-    assert "u has the new column note, which the replica lacks. To go without it, run `tieout setup`." in shown
+    assert "u has the column note, which the replica lacks. If it is not wanted, `exclude` it." in shown
     assert p.target("select * from u") == [(1,)]
 
     p.configure(tables.format(', "b"') + "[tables.v]").cli("setup", "--adopt", "u")

@@ -17,11 +17,13 @@ class World:
         *("write_source", "truncate_source", "write_unseen", "rewrite_source", "add_column", "rename_label"),
         *("widen_column", "crash_source", "edit_replica", "edit_replica_unseen", "empty_replica", "remake_replica"),
         *("drop_replica", "rewrite_replica", "add_replica_trigger", "crash_target", "kill_consumer"),
+        *("disable_capture", "stop_connector", "change_key", "drop_column"),
     )
 
     def __init__(self, p, rng):
         self.p, self.rng, self._numbers = p, rng, itertools.count(1000)
         self.columns = {name: {"id": "int", "n": "int", "mood": "mood", "note": "text"} for name in TABLES}
+        self.keys = dict.fromkeys(TABLES, "id")
         self.label = "sad"
         self.chores = []  # what only a person can do: the words by which status must ask for it, and the SQL
         for db in (p.source, p.target):
@@ -33,7 +35,7 @@ class World:
 
     def _create(self, name):
         columns = ", ".join(f"{column} {type}" for column, type in self.columns[name].items())
-        table = f"create table {name} ({columns}, primary key (id))"
+        table = f"create table {name} ({columns}, primary key ({self.keys[name]}))"
         if name != "parts":
             return table
         return f"""{table} partition by range (id); create table high partition of parts default;
@@ -99,6 +101,29 @@ class World:
         self.columns[name]["n"] = "bigint"
         self.p.source(widen := f"alter table {name} alter n type bigint")
         self.chores.append((f"Do the same to public.{name}.n", widen))
+
+    def drop_column(self, name):
+        if (column := list(self.columns[name])[-1]).startswith("c"):
+            del self.columns[name][column]
+            self.p.source(drop := f"alter table {name} drop {column}")
+            self.chores.append((f"{column}( of {name} was dropped|: it was dropped)", drop))
+
+    def change_key(self, name):
+        """The replica's owner follows at once."""
+        self.columns[name]["rev"], self.keys[name] = "int default 1", "id, rev" if self.keys[name] == "id" else "id"
+        rekey = f"""alter table {name} add if not exists rev int default 1;
+                    alter table {name} drop constraint {name}_pkey, add primary key ({self.keys[name]})"""
+        self.p.source(rekey)
+        self._meddle(rekey)
+        self.write_source(name)
+
+    def disable_capture(self, name):
+        self.p.source(f"alter table {name} disable trigger user")
+        self.write_source(name)
+
+    def stop_connector(self, name):
+        self.p.connect.stop()
+        self.write_source(name)
 
     def crash_source(self, name):
         self._crash(self.p.source, name)

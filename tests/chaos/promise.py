@@ -68,8 +68,6 @@ def _remedy(p, world, texts, env, report):
         with contextlib.suppress(psycopg.ProgrammingError):  # its table may have been dropped
             p.target(chore[1])
     commands = dict.fromkeys(command for text in texts for command in _COMMAND.findall(text)[::-1])
-    if adopting := [command for command in commands if "--adopt" in command]:  # a plain one would go without
-        commands = adopting
     for command in commands:
         if command != "run":
             report(f"         tieout {command}")

@@ -124,6 +124,19 @@ def test_a_table_that_is_asked_for_and_not_set_up_is_a_problem(p):
     assert p.problems() == "tieout.toml asks for fresh, which is not set up. Run: tieout setup"
 
 
+@pytest.mark.parametrize("exclude", ["", '"secret", '])
+def test_a_new_column_is_a_problem_until_it_is_adopted_or_excluded(p, exclude):
+    p.source("create table t (id int primary key, secret text, old text); insert into t values (1)")
+    p.target("create table t (id int primary key)")
+    assert "old out of public.t" in p.configure(f"[tables.t]\nexclude = [{exclude}]", relay=True).cli("setup")
+    p.source("alter table t add memo text")
+    assert "t has the column memo, which the replica lacks" in p.drain(status=1)
+    assert "memo" in p.status().tables[0].last.left_out
+    assert "t has the column memo" in p.setup().drain(status=1), "a set-up for some other reason does not accept it"
+    p.configure(f'[tables.t]\nexclude = [{exclude}"memo"]', relay=True).setup().drain()
+    assert "old, which is neither copied nor compared" in p.cli("status")
+
+
 def test_someone_elses_connector_that_stalls_is_found_by_comparing(p):
     for db in (p.source, p.target):
         db(TABLE)

@@ -168,7 +168,7 @@ def test_a_load_that_fails_halts_its_table_and_setup_resumes_it(p, direct):
     create(p.source, "a", "b")
     p.target("create table a (id int primary key, rev int, n int check (id < 10))")
     said = p.configure(sections("a", "b"), relay=True).setup().drain(status=1)
-    assert ("The load of a failed" in said, "tieout setup" in said, "Traceback" in said) == (True, True, False)
+    assert ("The table a is halted" in said, "a_id_check" in said, "Traceback" in said) == (True, True, False)
     p.assert_agrees("b")
     p.target("alter table a drop constraint a_id_check")
     p.relay = True

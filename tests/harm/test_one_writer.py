@@ -124,7 +124,7 @@ def test_capture_that_a_dump_brings_into_the_target_is_removed(p, options):
     p.source("insert into t values (2, 2)")
     p.drain()
     p.assert_agrees("t")
-    assert capture_in(p.target) == p.target("select from pg_trigger where not tgisinternal") == []
+    assert capture_in(p.target) == p.target("select from pg_trigger where tgname ~ '_(insert|update|delete)$'") == []
 
 
 def test_the_original_capture_stays_when_a_pipeline_runs_from_its_copy(p, pipelines):

@@ -40,6 +40,19 @@ def signatures(direction: Direction, source: Database, replicas: Iterable[Replic
     }
 
 
+def new_columns(table: str, names: list[str]) -> Problem:
+    remedy = f"If it is not wanted, `exclude` it. Otherwise run: tieout setup --adopt {table}"
+    return Problem("column", table, f"{table} has the column {', '.join(names)}, which the replica lacks.", remedy)
+
+
+def unsent_columns(source: Database, table: Table) -> list[str]:
+    """With `exclude`, a column that is newer than set-up stays in the source."""
+    one_way = table.settings.exclude and not table.settings.owners and table.source.origin == "catalog"
+    relation = catalog.find(source, str(table.source), views=True) if one_way else None
+    named = {*table.source.names, *table.settings.exclude}
+    return [name for name in relation.shape.names if name not in named] if relation else []
+
+
 def unseen_changes(direction: Direction, source: Database, target: Database) -> dict[str, Problem | None]:
     """For each table that the source's catalog describes, what has changed since it was checked. Writes nothing."""
     halted = {halt.stream for halt in state.halts(target)}
@@ -48,6 +61,9 @@ def unseen_changes(direction: Direction, source: Database, target: Database) -> 
     signed = signatures(direction, source, known.values())
     changed = {name for name, (_, storage) in signed.items() if storage != known[name].storage}
     changed |= {r.name for r, _, differs in fingerprint_changes(direction, source, target, known.values()) if differs}
+    for name in found:
+        if unsent := unsent_columns(source, known[name].spec):
+            found[name] = new_columns(name, unsent)
     for name in (name for name in changed if not known[name].unverified_because):
         cause = f"{name} has changed in the {source.side} in a way that sends no message."
         remedy = "`tieout run` compares it, and so does: tieout reconcile --repair"

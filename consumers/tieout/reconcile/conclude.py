@@ -21,7 +21,7 @@ class Findings(Struct):
     keys: set[Key] = field(default_factory=set)  # that differed. It stops growing past `touches.MOST_KEYS`
 
 
-def conclude(verdict: Verdict, found: Findings, replica: Replica) -> None:
+def conclude(verdict: Verdict, found: Findings, replica: Replica, unsent: list[str]) -> None:
     counts = (("missing", verdict.missing), ("changed", verdict.changed), ("extra", verdict.extra))
     differences = (
         ", ".join(f"{count:,} {kind}" for kind, count in counts if count)
@@ -37,13 +37,13 @@ def conclude(verdict: Verdict, found: Findings, replica: Replica) -> None:
         if verdict.diverged
         else "agreed"
     )
-    verdict.left_out = left_out(replica)
+    verdict.left_out = _left_out(replica) | dict.fromkeys(unsent, "newer than set-up")
     verdict.notes = list(dict.fromkeys([*_limits(verdict, replica.spec), *verdict.notes]))
     compared = f"{counted(verdict.source_rows, 'row')} compared ({verdict.covered})"
     verdict.summary = " ".join([f"{compared}: {differences}{mended}.", *verdict.notes])
 
 
-def left_out(replica: Replica) -> dict[str, str]:
+def _left_out(replica: Replica) -> dict[str, str]:
     table = replica.spec
     computed = [column.name for column in table.target.columns if column.generated]
     lacking = {

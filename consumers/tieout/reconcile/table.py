@@ -11,7 +11,7 @@ import msgspec
 import psycopg
 
 from tieout.apply.applier import Applier
-from tieout.capture import declared
+from tieout.capture import declared, watch
 from tieout.guards import identity
 from tieout.model.errors import TieoutError
 from tieout.model.messages import Key, table_stream
@@ -141,5 +141,5 @@ class Reconciler:
             if not verdict.complete and (keys := tuple(seen.by_key.keys() - passes.found.keys)):
                 # Someone is known to have written each of these, so their number says nothing against the source.
                 passes.run(msgspec.structs.replace(request, keys=keys, mass_change=True))
-        conclude(verdict, passes.found, replica)
+        conclude(verdict, passes.found, replica, watch.unsent_columns(self.source, replica.spec))
         return passes.found

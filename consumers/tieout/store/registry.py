@@ -53,13 +53,18 @@ class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
     cut_at: datetime | None = None
     cause_known: bool | None = None
     load_run: int | None = None
-    left_out: list[str] = []
+    left_out: list[str] | None = None
     counted_writes: int | None = None
 
     @property
     def lacking(self) -> list[str]:
         """The source's columns that the replica does not use."""
         return [*self.spec.unmapped, *self.unknown]
+
+    @property
+    def newly_lacking(self) -> list[str]:
+        """Those that nobody has agreed to go without."""
+        return [] if self.left_out is None else [name for name in self.lacking if name not in self.left_out]
 
     @property
     def is_applied(self) -> bool:
@@ -180,6 +185,8 @@ def save(db: Database, table: Table, old: Replica | None, load_version: int = 0)
         if (old.spec.source.columns, old.spec.recipe) != (table.source.columns, table.recipe):
             same_replica = str(old.spec.target) == str(table.target)
             mark_unverified(db, table.name, "its columns or their mapping changed", cause_known=same_replica)
+        if (old.spec.settings.columns, str(old.spec.target)) != (table.settings.columns, str(table.target)):
+            db.run("update @.tables set left_out = null where name = $1", table.name)
         if key_types != old.key_types:
             Ledger(old.id, key_types, table.settings.version_type).retype(db)
         return

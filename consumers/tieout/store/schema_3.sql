@@ -9,7 +9,7 @@ alter table pipeline
 alter table tables
     add cause_known boolean,  -- whether the doubt explains why many rows may differ
     add load_run bigint,      -- the replica has rows of someone else's, and this run keeps those that get replaced
-    add left_out text[] not null default '{}',  -- the source's columns that the replica lacked at the last set-up
+    add left_out text[],      -- the source's columns that the replica lacked when a person last chose its columns
     add counted_writes bigint;  -- for a replica with no trigger of ours: how many of the server's counted writes are explained
 
 alter table halts add retried boolean not null default false;  -- a new consumer or a changed table lifts it

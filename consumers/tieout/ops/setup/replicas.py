@@ -231,7 +231,9 @@ def remap(direction: Direction, target: Database, name: str) -> None:
         with target.transaction(), _blaming(name):
             table = claims.take(target, neighbours.claims_in(target), table)
             registry.save(target, table, old)
-            direction.writer_of(old).check(target, registry.require(target, name))
+            direction.writer_of(old).check(target, new := registry.require(target, name))
+            if new.left_out is None:
+                registry.leave_out(target, new)
             state.lift(target, table_stream(name))
 
 

@@ -15,7 +15,8 @@ def begin(direction: Direction, source: Database | None, target: Database, repor
     replicas = registry.read(target).values()
     if source:
         watch.note_fingerprints(direction, source, target, replicas)
-    for replica in (replica for replica in replicas if replica.lacking != replica.left_out):
-        if new := ", ".join(name for name in replica.lacking if name not in replica.left_out):
-            report(f"leave {new} out of {replica.spec.target}. To add it: tieout setup --adopt {replica.name}")
-        registry.leave_out(target, replica)
+    for replica in replicas:
+        if lacking := ", ".join(replica.lacking if replica.left_out is None else replica.newly_lacking):
+            report(f"leave {lacking} out of {replica.spec.target}. To add it: tieout setup --adopt {replica.name}")
+        if replica.left_out is None:
+            registry.leave_out(target, replica)

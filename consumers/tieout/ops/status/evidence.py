@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from tieout.capture import watch
 from tieout.capture.patterns import expand
 from tieout.config import Config, Sides
 from tieout.model.errors import counted
@@ -154,11 +155,9 @@ def _remedy(direction: Direction, table: Table, last: Verdict) -> str:
 
 
 def _of_columns(now: Status, replica: Replica, *, streams: bool) -> None:
-    """Set-up has named the columns that the replica lacked then. Nobody has agreed to go without a newer one."""
     name = replica.name
-    if streams and (new := ", ".join(column for column in replica.lacking if column not in replica.left_out)):
-        remedy = f"To go without it, run `tieout setup`. To add it: tieout setup --adopt {name}"
-        now.add("column", name, f"{name} has the new column {new}, which the replica lacks.", remedy)
+    if replica.newly_lacking:
+        now.extend([watch.new_columns(name, replica.newly_lacking)])
     elif lacking := ", ".join(replica.lacking):
         adopt = f" To add it: tieout setup --adopt {name}" * streams
         now.unknowns.append(f"{name} has {lacking}, which is neither copied nor compared.{adopt}")
