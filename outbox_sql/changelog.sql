@@ -252,9 +252,9 @@ begin
     end if;
     for trigger in
         select slot || '_' || operation as name, operation, action from pipeline, (values
-            ('insert', format('row when (%s, ''i'', null, new)) execute function never_called()', invocation)),
-            ('update', format('row when (%s, ''u'', old, new)) execute function never_called()', invocation)),
-            ('delete', format('row when (%s, ''d'', old, null)) execute function never_called()', invocation)),
+            ('insert', format('row when (%s, ''i'', null, new.*)) execute function never_called()', invocation)),
+            ('update', format('row when (%s, ''u'', old.*, new.*)) execute function never_called()', invocation)),
+            ('delete', format('row when (%s, ''d'', old.*, null)) execute function never_called()', invocation)),
             ('truncate', format('statement execute function capture_truncate(%L)', table_name))
         ) as triggers (operation, action)
     loop

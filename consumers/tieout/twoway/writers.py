@@ -200,7 +200,7 @@ class TwoWayWriter(ReplicaWriter):
 
         numbers = [str(table.target.column(name).number) for name in table.target_key]
         arguments = (literal(table.name_across), listed(table.target_key), f"{listed(numbers)}::smallint[]")
-        call = f"capture_shared({', '.join(arguments)}, {listed(list(table.mapping))}, '{{}}', '', 'r', null, t)"
+        call = f"capture_shared({', '.join(arguments)}, {listed(list(table.mapping))}, '{{}}', '', 'r', null, t.*)"
         self.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
 
 
