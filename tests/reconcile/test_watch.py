@@ -43,7 +43,7 @@ def loaded(direct, replica="", section="[tables.t]"):
 def said(direct):
     """What status says of the replicas, with no job having run."""
     now = Status("test", None)
-    evidence.of_replicas(now, direct.config, direct.target, touches.summarise(direct.target))
+    evidence.of_replicas(now, direct.config, replica_watch.sights(direct.target), touches.summarise(direct.target))
     assert all(one.is_fresh for one in now.evidence) == (not now.problems)
     return " ".join(problem.text for problem in now.problems)
 

@@ -35,11 +35,13 @@ _CAUTIOUS_CHUNKS = 10
 _LOCK_PATIENCE = "2s"  # then the other tables have their turn
 
 
-def pending(direction: Direction, target: Database) -> list[Replica]:
+def pending(direction: Direction, target: Database, name: str | None = None) -> list[Replica]:
     """The tables that wait for a scan, and are not halted."""
     halted = {halt.stream for halt in state.halts(target)}
     loading = [
-        r for r in registry.read(target).values() if r.state is TableState.LOADING and state.PIPELINE not in halted
+        r
+        for r in registry.read(target, name).values()
+        if r.state is TableState.LOADING and state.PIPELINE not in halted
     ]
     return [
         r for r in loading if direction.capture_of(r.spec.settings).loads_by_scan and table_stream(r.name) not in halted
@@ -55,8 +57,8 @@ def load_pending(
         identity.require_source(direction.config, source, target)
         with target.locked("setup", wait=False, shared=True) as quiet:  # or it could halt what set-up has just mended
             if quiet:
-                watch.check(source, target)
-        if not (replica := next((r for r in pending(direction, target) if r.name == name), None)):
+                watch.follow_columns(source, target, name)
+        if not (replica := next(iter(pending(direction, target, name)), None)):
             continue
         pass_fence = partial(fence.catch_up, direction, source, target, [replica], stop, expect_consumer=True)
         try:

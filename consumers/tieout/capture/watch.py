@@ -53,14 +53,15 @@ def unsent_columns(source: Database, table: Table) -> list[str]:
     return [name for name in relation.shape.names if name not in named] if relation else []
 
 
-def unseen_changes(direction: Direction, source: Database, target: Database) -> dict[str, Problem | None]:
+def unseen_changes(
+    direction: Direction, source: Database, replicas: list[Replica], recorded: dict[int, Fingerprint]
+) -> dict[str, Problem | None]:
     """For each table that the source's catalog describes, what has changed since it was checked. Writes nothing."""
-    halted = {halt.stream for halt in state.halts(target)}
-    known = {name: r for name, r in registry.read(target).items() if table_stream(name) not in halted and not r.cut_at}
+    known = {replica.name: replica for replica in replicas}
     found: dict[str, Problem | None] = {name: None for name, r in known.items() if r.spec.source.origin == "catalog"}
     signed = signatures(direction, source, known.values())
     changed = {name for name, (_, storage) in signed.items() if storage != known[name].storage}
-    changed |= {r.name for r, _, differs in fingerprint_changes(direction, source, target, known.values()) if differs}
+    changed |= {r.name for r, _, differs in _fingerprint_changes(direction, source, replicas, recorded) if differs}
     for name in found:
         if unsent := unsent_columns(source, known[name].spec):
             found[name] = new_columns(name, unsent)
@@ -74,19 +75,18 @@ def unseen_changes(direction: Direction, source: Database, target: Database) -> 
     return found
 
 
-def fingerprint_changes(
-    direction: Direction, source: Database, target: Database, replicas: Iterable[Replica]
+def _fingerprint_changes(
+    direction: Direction, source: Database, replicas: Iterable[Replica], recorded: dict[int, Fingerprint]
 ) -> Iterator[tuple[Replica, Fingerprint | None, bool]]:
     """The tables whose fingerprint is not on record, each with it and with whether its rows may have changed."""
     tables = [r for r in replicas if r.is_applied and direction.capture_of(r.spec.settings).compares_in_place(r.spec)]
-    recorded = fingerprints.read(target, "source")
     for replica, now in zip(tables, take(source, [(r.spec.source, r.spec.source.names) for r in tables]), strict=True):
         if now is None or now != (old := recorded.get(replica.id)):
             yield replica, now, now is None or bool(old and now.change_since(old))
 
 
 def note_fingerprints(direction: Direction, source: Database, target: Database, replicas: Iterable[Replica]) -> None:
-    for replica, now, changed in fingerprint_changes(direction, source, target, replicas):
+    for replica, now, changed in _fingerprint_changes(direction, source, replicas, fingerprints.read(target, "source")):
         with target.transaction():
             if now:
                 fingerprints.save(target, replica.id, "source", now)
@@ -103,9 +103,18 @@ class TableWatch:
         self._recheck_at = 0.0
 
     def check(self, source: Database, target: Database) -> None:
+        followed = self.follow_columns(source, target)
+        for name, signature in signatures(self._direction, source, followed.values()).items():
+            registry.note_storage(target, followed[name], signature.storage)
+        note_fingerprints(self._direction, source, target, followed.values())
+
+    def follow_columns(self, source: Database, target: Database, only: str | None = None) -> dict[str, Replica]:
+        """Returns the tables that are sound."""
         if time.monotonic() > self._recheck_at:
             self._sound, self._recheck_at = {}, time.monotonic() + _RECHECK_SECONDS
-        replicas = [r for r in registry.read(target).values() if r.is_applied and r.spec.source.origin == "catalog"]
+        replicas = [
+            r for r in registry.read(target, only).values() if r.is_applied and r.spec.source.origin == "catalog"
+        ]
         in_source = catalog.digests(source, [r.spec.source for r in replicas])
         in_target = catalog.digests(target, [r.spec.target for r in replicas])
         followed = {}
@@ -122,9 +131,7 @@ class TableWatch:
                     if not any(halt.stream == stream for halt in state.halts(target)):
                         log.error("Halted %s: %s", stream, cause)
                     state.halt(target, stream, cause, retried=True)
-        for name, signature in signatures(self._direction, source, followed.values()).items():
-            registry.note_storage(target, followed[name], signature.storage)
-        note_fingerprints(self._direction, source, target, followed.values())
+        return followed
 
     def _follow(self, source: Database, target: Database, replica: Replica) -> Table:
         old, capture = replica.spec, self._direction.capture_of(replica.spec.settings)

@@ -52,6 +52,7 @@ _CONNECTION_DEFAULTS = {
 }
 
 
+@functools.lru_cache(maxsize=65536)
 def quote(*names: str) -> str:
     """A name, or a qualified one, as SQL."""
     return sql.Identifier(*names).as_string()

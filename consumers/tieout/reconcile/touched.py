@@ -77,7 +77,7 @@ class FollowUp:
 
     def _follow(self, target: Database, replica: Replica, found: Touched, *, eager: bool) -> None:
         name = replica.name
-        if "INSERT" in found.actions and not replica.load_run:  # the stream may come to replace such a row
+        if "INSERT" in found.actions and replica.is_comparable and not replica.load_run:  # the stream may replace it
             registry.set_load_run(target, name, verdicts.next_run(target))
         if set(found.whole) - {"doubted"} or _is_mostly_deleted(target, replica, found):
             if eager or set(found.whole) != {"statistics"} or _has_rested(verdicts.last(target, name)):

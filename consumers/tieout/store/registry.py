@@ -92,8 +92,11 @@ def _select(db: Database, condition: str, *parameters: object) -> list[Replica]:
     ]
 
 
-def read(db: Database, *, removed: bool = False) -> dict[str, Replica]:
-    return {replica.name: replica for replica in _select(db, "$1 or not removed", removed)}
+def read(db: Database, only: str | None = None, *, removed: bool = False) -> dict[str, Replica]:
+    return {
+        replica.name: replica
+        for replica in _select(db, "($1 or not removed) and coalesce(name = $2, true)", removed, only)
+    }
 
 
 def find(db: Database, name: str) -> Replica | None:

@@ -11,7 +11,6 @@ from tieout.model.problems import SERVICES, Problem
 from tieout.model.tables import Table
 from tieout.model.times import ago, span
 from tieout.ops.status.report import SILENT_SECONDS, Evidence, Status, age
-from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import replica_watch, schedule, touched
 from tieout.store import progress, state
@@ -82,9 +81,9 @@ def of_source_tables(now: Status, found: dict[str, Problem | None]) -> None:
         now.extend(filter(None, [problem]))
 
 
-def of_replicas(now: Status, config: Config, target: Database, everything: dict[str, Touched]) -> None:
+def of_replicas(now: Status, config: Config, sights: list[replica_watch.Sight], everything: dict[str, Touched]) -> None:
     halted = {halt.stream for halt in now.halts}
-    for sight in replica_watch.sights(target):
+    for sight in sights:
         name, table, found = sight.replica.name, sight.replica.spec, everything.get(sight.replica.name)
         is_sound = sight.fingerprint and not (sight.change or found)
         now.shows(Evidence("replica", name, 0 if is_sound else None, 0))

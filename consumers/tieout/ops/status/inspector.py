@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import msgspec
 import psycopg
@@ -13,7 +14,7 @@ from tieout.capture.connector import settings as connector
 from tieout.guards import copies, hazards, identity
 from tieout.kafka.cluster import Cluster
 from tieout.model.errors import ON_THE_WAY_BACK, Gap, Outage, TieoutError, counted
-from tieout.model.messages import Partition
+from tieout.model.messages import Partition, table_stream
 from tieout.model.problems import SERVICES
 from tieout.model.retry import summary, wait_until
 from tieout.ops.status import activity, disk, evidence, waiting
@@ -27,14 +28,16 @@ from tieout.ops.status.report import (
     judge_target,
 )
 from tieout.pg.db import Database, source_of, target_of
+from tieout.pg.fingerprints import Fingerprint
 from tieout.pg.snapshots import take_snapshot
 from tieout.pipeline import fence, inputs
 from tieout.pipeline.direction import Direction
-from tieout.reconcile import schedule
+from tieout.reconcile import replica_watch, schedule
 from tieout.store import (
     accounts,
     changelog,
     disk_usage,
+    fingerprints,
     held,
     inbox,
     installation,
@@ -46,9 +49,18 @@ from tieout.store import (
     touches,
     verdicts,
 )
+from tieout.store.registry import Replica
 from tieout.twoway import resolution
 
 _PATIENCE_SECONDS = 10
+
+
+class _Known(NamedTuple):
+    """What the target has on record, for the other services to be held against."""
+
+    progress: list[progress.Progress]
+    replicas: dict[str, Replica]
+    fingerprints: dict[int, Fingerprint]
 
 
 def gather(direction: Direction) -> Status:
@@ -76,11 +88,11 @@ class Inspector:
     def status(self) -> Status:
         config = self.config
         now = Status(config.name, config.owner)
-        target, rows, is_waiting = None, [], False
+        target, known, is_waiting = None, _Known([], {}, {}), False
         if self._target:
             with _reaching(now, "target", self._target.side):
                 now.clock_skew["target"] = _skew(self._target)
-                rows = self._read_target(now, self._target)
+                known = self._read_target(now, self._target)
                 target = self._target
         if self._source:
             with _reaching(now, "source", self._source.side):
@@ -90,16 +102,13 @@ class Inspector:
                 if target:
                     identity.require(config, self._source, target)
                     if config.kafka:
-                        evidence.of_source_tables(now, watch.unseen_changes(self.direction, self._source, target))
-                        evidence.of_sections(
-                            now, config, registry.read(target), describe.candidates(config, self._source)
-                        )
+                        self._judge_source_tables(now, self._source, known)
                         is_waiting = not now.consumers and waiting.in_source(config, self._source, target)
                     for schema in copies.find(config, self._source, target):
                         now.add("copy", schema, copies.trouble(schema))
         if self._cluster:
             with _reaching(now, "kafka"):
-                self._read_kafka(now, self._cluster, target, rows)
+                self._read_kafka(now, self._cluster, target, known.progress)
                 if target and not now.consumers:
                     is_waiting = is_waiting or waiting.in_kafka(self.direction, target, now.partitions)
         if config.has_connector:
@@ -109,7 +118,7 @@ class Inspector:
                         now.connector = (found := connect.status()).state
                         if found.state != "RUNNING":
                             now.add("connect", "connector", connector.trouble(connect, found))
-        rows = [row for row in rows if row.topic not in self.direction.unmarked_topics]
+        rows = [row for row in known.progress if row.topic not in self.direction.unmarked_topics]
         if rows:
             evidence.of_heartbeat(now, config.sides, rows)
         if target and config.kafka:
@@ -146,7 +155,7 @@ class Inspector:
             with contextlib.suppress(psycopg.Error, TieoutError):  # what is wrong has been said
                 now.contended = resolution.contended(self._source, self._target, other._source, lag, skew)
 
-    def _read_target(self, now: Status, target: Database) -> list[progress.Progress]:
+    def _read_target(self, now: Status, target: Database) -> _Known:
         _add_hazards(now, hazards.of_target(self.config, target))
         if not (self.config.kafka or target.exists()):
             raise TieoutError("Nothing has been reconciled yet. Run: tieout reconcile")
@@ -156,7 +165,10 @@ class Inspector:
         now.missing, now.scheduled_at = found.missing, found.scheduled_at
         now.halts, now.held, now.unhandled = state.halts(target), held.groups(target), inbox.unhandled(target)
         now.consumers = fence.consumers(target) if self.config.kafka else None
-        # In this order, since a touch can give way to an unverified table, and that to a verdict.
+        # Jobs turn a changed fingerprint into a touch, that into an unverified table, and that into a verdict.
+        # Read in this order, none can slip between two reads.
+        recorded = fingerprints.read(target, "source")
+        sights = replica_watch.sights(target) if self.config.kafka else []
         touched, replicas, latest = touches.summarise(target), registry.read(target), verdicts.latest(target)
         now.tables = [
             TableStatus.of(
@@ -175,7 +187,7 @@ class Inspector:
         judge_target(now, self.config)
         if self.config.kafka:
             evidence.of_sections(now, self.config, replicas, [])
-            evidence.of_replicas(now, self.config, target, touched)
+            evidence.of_replicas(now, self.config, sights, touched)
         for replica in (r for r in replicas.values() if not (r.cut_at or r.spec.settings.pushes)):
             evidence.of_verdict(now, self.direction, replica, latest.get(replica.name))
         for poll in now.activity.polls:
@@ -186,7 +198,13 @@ class Inspector:
         topics = self.direction.topics(target)
         rows = [row for row in progress.read(target) if row.topic in topics]
         now.partitions = [PartitionStatus(row.topic, row.partition, row.next_offset) for row in rows]
-        return rows
+        return _Known(rows, replicas, recorded)
+
+    def _judge_source_tables(self, now: Status, source: Database, known: _Known) -> None:
+        halted = {halt.stream for halt in now.halts}
+        running = [r for r in known.replicas.values() if table_stream(r.name) not in halted and not r.cut_at]
+        evidence.of_source_tables(now, watch.unseen_changes(self.direction, source, running, known.fingerprints))
+        evidence.of_sections(now, self.config, known.replicas, describe.candidates(self.config, source))
 
     def _read_source(self, now: Status, source: Database, target: Database | None) -> None:
         _add_hazards(now, hazards.of_source(self.config, source))
