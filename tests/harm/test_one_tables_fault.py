@@ -1,11 +1,13 @@
 """A fault in one table stays with that table."""
 
+import contextlib
 import threading
 
 import psycopg
 import pytest
 
 from tests.support.pipeline import eventually
+from tests.support.watching import loaded
 from tieout.capture import load
 from tieout.capture.watch import TableWatch
 from tieout.model.errors import ConfigError
@@ -199,3 +201,19 @@ def test_a_locked_table_keeps_no_other_from_loading(p, direct):
     p.assert_agrees("c")
     load_pending(direct)
     assert (p.agrees("a", "b"), direct.halts()) == (True, {})
+
+
+@pytest.mark.postgres
+def test_an_unexpected_error_halts_its_table_alone(direct):
+    direct.p.source("create table u (id int primary key)")
+    p = loaded(direct, section="[tables.t]\n[tables.u]")
+    direct.applier.refresh()
+    with contextlib.ExitStack() as broken:
+        broken.callback(delattr, projection := direct.applier.projections["t"], "write")
+        projection.write = lambda *_, **__: 1 / 0
+        p.source("update t set amount = 0; insert into u values (1)")
+        direct.apply()
+    assert "Changes to t cannot be applied: ZeroDivisionError: division by zero" in direct.halts()["table t"]
+    assert p.agrees("u")
+    direct.setup("[tables.t]\n[tables.u]").release()
+    p.assert_agrees("t")

@@ -83,3 +83,12 @@ def test_an_edit_made_while_a_two_way_field_had_another_name_is_found(p):
     p.target("alter table t rename city to town; update t set town = 'b'; alter table t rename town to city")
     eventually(lambda: "diverged" in p.problems())
     assert p.cli("--back", "explain", "t", "1", status=None).splitlines()[1].split()[:2] == ["column", "target"]
+
+
+def test_a_key_that_is_spelled_another_way_and_trailing_spaces_are_repaired(p):
+    p.source("create table t (id numeric primary key, code bpchar); insert into t values (1, 'a'), (2, 'b')")
+    p.configure("[tables.t]", relay=True).setup().start()
+    p.first_verdicts()
+    p.target("update t set code = 'a  ' where id = 1; update t set id = 2.0 where id = 2")
+    assert "t: repaired" in p.cli("reconcile", "--touched", "--repair")
+    p.assert_agrees("t")

@@ -80,7 +80,8 @@ def _fingerprint_changes(
 ) -> Iterator[tuple[Replica, Fingerprint | None, bool]]:
     """The tables whose fingerprint is not on record, each with it and with whether its rows may have changed."""
     tables = [r for r in replicas if r.is_applied and direction.capture_of(r.spec.settings).compares_in_place(r.spec)]
-    for replica, now in zip(tables, take(source, [(r.spec.source, r.spec.source.names) for r in tables]), strict=True):
+    taken = take(source, [(r.spec.source, r.spec.source.names, r.spec.key) for r in tables], as_source=True)
+    for replica, now in zip(tables, taken, strict=True):
         if now is None or now != (old := recorded.get(replica.id)):
             yield replica, now, now is None or bool(old and now.change_since(old))
 
@@ -130,6 +131,7 @@ class TableWatch:
                     cause = str(drift) if "tieout setup" in str(drift) else f"{drift} Then run: tieout setup"
                     if not any(halt.stream == stream for halt in state.halts(target)):
                         log.error("Halted %s: %s", stream, cause)
+                        registry.mark_unverified(target, replica.name, "it was halted after a change to its definition")
                     state.halt(target, stream, cause, retried=True)
         return followed
 

@@ -12,12 +12,14 @@ from tieout.pg.reactions import family
 # Recovery from a crash empties unlogged tables and leaves their files' names. It also resets the statistics.
 LAST_CRASH = "(select extract(epoch from stats_reset) from pg_stat_bgwriter)"
 
+# A definition that was changed and changed back has a new xmin or OID. A partition that came and went leaves only a
+# count, which all the tables of its database share.
 _TAKE = f"""
 select c.oid is not null,
        array(select concat_ws(':', oid, relfilenode, case when relpersistence = 'u' then {LAST_CRASH} end)
              from pg_class where oid = any ({family("c.oid")}) order by oid),
        array(with recursive columns as (
-                 select * from pg_attribute where attrelid = c.oid and not attisdropped
+                 select *, xmin as version from pg_attribute where attrelid = c.oid and not attisdropped
                    and attname in (select json_array_elements_text(wanted -> 2)::name)
              ), types (oid) as (
                  select atttypid from columns
@@ -29,15 +31,20 @@ select c.oid is not null,
                  ) as parts (part)
                  where t.typnamespace <> 'pg_catalog'::regnamespace and part <> 0
              )
-             select concat_ws(':', 'column', attnum, atttypid, atttypmod, attname) from columns
+             select concat_ws(':', 'column', attnum, version, attname) from columns
              union all
-             select concat_ws(':', 'label', e.oid, enumlabel) from types join pg_enum e on enumtypid = types.oid
+             select concat_ws(':', 'label', e.oid, e.xmin) from types join pg_enum e on enumtypid = types.oid
              union all
              select concat_ws(':', 'fields', t.oid, array(
-                 select atttypid from pg_attribute where attrelid = typrelid and attnum > 0 order by attnum))
+                 select xmin::text from pg_attribute where attrelid = typrelid and attnum > 0 order by attnum))
              from types join pg_type t using (oid) where typrelid <> 0
              union all
-             select concat_ws(':', 'key', indkey) from pg_index where indrelid = c.oid and indisprimary
+             select concat_ws(':', 'key', indexrelid) from pg_index
+             where indrelid = c.oid and indisunique and indisvalid and (indkey::int2[])[:indnkeyatts - 1] <@ array(
+                 select attnum from columns where attname in (select json_array_elements_text(wanted -> 3)::name))
+             union all
+             select concat_ws(':', 'departures', pg_stat_get_tuples_deleted('pg_inherits'::regclass))
+             where $2 and c.relkind = 'p'
              order by 1)
 from json_array_elements($1::text::json) with ordinality as tables (wanted, place)
 left join pg_namespace n on nspname = (wanted ->> 0)::name
@@ -59,7 +66,10 @@ class Fingerprint(msgspec.Struct):
         return "definition" if self.files != old.files or set(old.definitions) - set(self.definitions) else None
 
 
-def take(db: Database, tables: Sequence[tuple[Shape, Sequence[str]]]) -> list[Fingerprint | None]:
-    """For each table and these of its columns, or None if there is no such table. It takes no lock on any."""
-    wanted = msgspec.json.encode([(shape.schema, shape.name, columns) for shape, columns in tables]).decode()
-    return [Fingerprint(*parts) if found else None for found, *parts in db.rows(_TAKE, wanted)] if tables else []
+def take(
+    db: Database, tables: Sequence[tuple[Shape, Sequence[str], Sequence[str]]], *, as_source: bool
+) -> list[Fingerprint | None]:
+    """For each table, some of its columns and its key. None if there is no such table. It takes no lock on any."""
+    wanted = msgspec.json.encode([(shape.schema, shape.name, *names) for shape, *names in tables]).decode()
+    rows = db.rows(_TAKE, wanted, as_source) if tables else []
+    return [Fingerprint(*parts) if found else None for found, *parts in rows]

@@ -111,6 +111,7 @@ class Passes:
             verdict.notes.append(refusal)
             verdict.has_remedy = request.repair
         if kept_unknown:
+            verdict.has_remedy = True
             verdict.notes.append(
                 f"tieout leaves {counted(kept_unknown, 'extra row')} that it never wrote. "
                 "To delete such rows: tieout reconcile --repair"

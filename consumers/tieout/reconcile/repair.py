@@ -58,13 +58,14 @@ class Repairer:
             nonlocal overtaken, repaired
             self._applier.lock(tx, [name], [name])
             keys = [change.key for _, change in pairs]
-            still, overtaken, repaired = {}, 0, 0
+            still, overtaken, repaired, twins = {}, 0, 0, 0
             for (one, change), seen, version in zip(
                 pairs, self._target.look(keys, tx.db, "for update"), ledger.versions(tx.db, keys), strict=True
             ):
                 if version != one.version or one.stamp < tx.floors[name]:
                     overtaken += 1
                 elif seen == one.candidate.target:
+                    twins += change.key in still  # the replica spells its key another way, so it was found twice
                     still[change.key] = (one, change)
                 else:
                     self._fail(change.key, "something else has just written to it. Run it again")
@@ -81,6 +82,7 @@ class Repairer:
                 present = {key: one.kind != "extra" for key, (one, _) in still.items()}
                 self._applier.direction.capture_of(self._table.settings).note_repairs(tx.db, self._replica, present)
                 repaired = self._verify(tx, [one for one, _ in still.values()])
+                repaired += twins * (repaired == len(still))
 
         self._applier.transact("repair", work)
         self.overtaken += overtaken

@@ -5,13 +5,15 @@ writes is held against our own.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
+import psycopg
 from msgspec import Struct
 
 from tieout.model.messages import table_stream
 from tieout.model.problems import Findings
+from tieout.model.retry import is_outage
 from tieout.pg import fingerprints as catalog_prints
 from tieout.pg.db import Database
 from tieout.pg.fingerprints import Fingerprint
@@ -46,7 +48,8 @@ def sights(target: Database) -> list[Sight]:
     replicas, recorded = _replicas(target), fingerprints.read(target, "replica")
     if not replicas:
         return []
-    taken = catalog_prints.take(target, [(r.spec.target, watch_triggers.watched_columns(r.spec)) for r in replicas])
+    wanted = [(r.spec.target, watch_triggers.watched_columns(r.spec), r.spec.target_key) for r in replicas]
+    taken = catalog_prints.take(target, wanted, as_source=False)
     found, epoch = [], write_counts.epoch(target)
     for replica, now, triggers in zip(replicas, taken, watch_triggers.inspect(target, replicas), strict=True):
         found.append(sight := Sight(replica, now, None, recorded.get(replica.id)))
@@ -55,7 +58,7 @@ def sights(target: Database) -> list[Sight]:
         now.definitions.append(triggers.interceptors)
         if not _one_way([replica]):
             sight.means = "capture"
-        elif triggers.firing:
+        elif triggers.firing and triggers.body == watch_triggers.body(target, replica):
             sight.means, now.definitions = "triggers", now.definitions + triggers.states
         else:
             sight.means, now.definitions = "statistics" if epoch else None, [*now.definitions, epoch or "unwatched"]
@@ -85,13 +88,13 @@ def look(target: Database) -> None:
 
 
 def tend(target: Database, *, patient: bool = False) -> list[str]:
-    """Have the triggers on just the replicas that we write. Returns what it did. A busy table waits for next time."""
+    """Have the triggers on just the replicas that we write. Returns what it did."""
     replicas, done = _one_way(_replicas(target)), []
     for table_id in set(watch_triggers.installed_ids(target)) - {replica.id for replica in replicas}:
         with contextlib.suppress(ddl.Locked):
             remove(target, table_id, patient=patient)
     for replica, found in zip(replicas, watch_triggers.inspect(target, replicas), strict=True):
-        with contextlib.suppress(ddl.Locked):
+        with _or_go_without():
             if found.astray:
                 _run(target, watch_triggers.drop_script(target, replica.id), patient=patient)
             if (body := watch_triggers.body(target, replica)) != found.body or found.astray:
@@ -100,6 +103,16 @@ def tend(target: Database, *, patient: bool = False) -> list[str]:
                 _run(target, watch_triggers.create_script(target, replica), patient=patient)
                 done.append(f"watch {replica.spec.target} for writes by others")
     return done
+
+
+@contextlib.contextmanager
+def _or_go_without() -> Iterator[None]:
+    """A table that is locked, or where the triggers are refused, is watched by the statistics. Status says so."""
+    try:
+        yield
+    except (ddl.Locked, psycopg.Error) as error:
+        if is_outage(error):
+            raise
 
 
 def remove(target: Database, table_id: int, *, patient: bool = True) -> None:

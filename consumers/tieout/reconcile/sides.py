@@ -221,7 +221,9 @@ def _comparable(table: Table, name: str) -> tuple[Value, Value]:
         return Value(computed, target.portable), Value(copy, target.portable)
     source = table.source.column(table.mapping[name])
     origin = quote(source.name)
-    if source.sized == target.sized or (source.base == target.base and source.category in "DST"):
+    if source.sized == target.sized == "bpchar":  # with no length, its trailing spaces are data, which a cast drops
+        left, right, type = f"({printed(origin)})", f"({printed(copy)})", "text"
+    elif source.sized == target.sized or (source.base == target.base and source.category in "DST"):
         left, right, type = origin, copy, source.base
     elif {source.base, target.base} <= NUMBERS:
         left, right, type = f"trim_scale({origin}::text::numeric)", f"trim_scale({copy}::text::numeric)", "numeric"

@@ -47,6 +47,8 @@ def account(found: Touched) -> str:
     else:
         verb = {"INSERT": "inserted", "UPDATE": "updated", "DELETE": "deleted"}.get(last.action)
         who = f"the role {last.role}" + (f" ({last.application})" if last.application else "")
+        if (last.application or "").startswith("tieout_state_"):
+            who = "a handler, or a trigger that fired for tieout,"
         what = f"{who} {verb} {key} in its replica" if verb else f"{who} truncated its replica"
     more = f", the last of {found.rows:,} rows" if found.rows > 1 else ""
     return f"{what} at {last.at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC{more}"

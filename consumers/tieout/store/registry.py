@@ -26,7 +26,7 @@ _ENTER = {
     TableState.CUT_OVER: "cut_at = now(), doubt = null",
     TableState.REMOVED: "removed = true",
 }
-CHANGED_UNSEEN = "its columns, files, partitions or triggers changed, or a type that it uses, or a crash emptied it"
+CHANGED_UNSEEN = "its columns, key, types, files, partitions or triggers changed, or a crash emptied it"
 _STORED_AS = {"load_version": "born", "unverified_because": "doubt", "unverified_since": "doubted_at"}
 
 

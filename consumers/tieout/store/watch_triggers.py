@@ -56,7 +56,7 @@ select prosrc as body,
         where tgrelid = any (family) and tgtype & 3 = 3 and tgenabled in ('A', 'R')) as interceptors
 from unnest($1::int[], $2::name[], $3::name[]) with ordinality as wanted (id, schema, name, place)
 left join pg_namespace n on nspname = schema
-left join pg_class c on (relname, relnamespace) = (name, n.oid)
+left join pg_class c on (relname, relnamespace) = (name, n.oid) and relkind in ('r', 'p')
 cross join lateral (select {reactions.family("c.oid")} offset 0) as members (family)
 left join pg_proc p on proname = ('watch_' || id)::name and pronamespace = to_regnamespace(quote_ident($4))
 left join pg_trigger g on tgfoid = p.oid

@@ -139,7 +139,9 @@ def _sync_one(
     if config.kafka and source and (loop := claims.loop(config, source, target, plan)):
         raise ConfigError(loop)
     plan = claims.take(target, taken, plan)
-    if new_epoch or key_change or not current:
+    # The catalog vouches for the columns, so a held change that lacks one was made while it had another name.
+    was_halted = plan.source.origin == "catalog" and any(h.stream == table_stream(name) for h in state.halts(target))
+    if new_epoch or key_change or was_halted or not current:
         plan = msgspec.structs.replace(plan, shaped_at=now)
     if current and key_change:
         new_key.require_nothing_lost(direction, target, current, plan)

@@ -92,8 +92,14 @@ def of_replicas(now: Status, config: Config, sights: list[replica_watch.Sight], 
                 now.add("replica", name, f"{table.target}, the replica of {name}, is gone.", "Run: tieout setup")
         elif found or sight.change:
             now.extend([_touched(config, table, found, sight.change)])
-        if sight.fingerprint and not sight.means:
-            now.unknowns.append(f"Others' writes to {table.target} go unseen until it is compared. See: tieout doctor")
+    if bare := [
+        str(one.replica.spec.target) for one in sights if one.fingerprint and one.means in ("statistics", None)
+    ]:
+        where = ", ".join(bare[:3]) + f" and {len(bare) - 3:,} more" * (len(bare) > 3)
+        now.unknowns.append(
+            f"With no triggers of ours on {where}, only the server's statistics show others' writes, and they can "
+            "miss some. See: tieout doctor"
+        )
 
 
 def _touched(config: Config, table: Table, found: Touched | None, change: Action | None) -> Problem:
@@ -125,7 +131,7 @@ def of_verdict(now: Status, direction: Direction, replica: Replica, last: Verdic
     stands = last and last.is_good and not replica.unverified_because
     is_fresh = now.shows(Evidence("verdict", name, old if stands else None, limit))
     check = f"`tieout run` checks it, and so does: {command} reconcile {name}"
-    if is_loading:
+    if is_loading or any(halt.stream == table_stream(name) for halt in now.halts):  # that has been said
         return
     if last and not last.is_good and (last.verdict == "diverged" or not replica.unverified_because):
         now.add(last.verdict, name, f"{name} is {last.verdict}. {last.summary}", _remedy(direction, table, last))

@@ -1,25 +1,16 @@
-"""Writes to a replica by anyone but tieout. These run without Kafka, and call the jobs themselves."""
+"""Writes to a replica by anyone but tieout."""
 
-import contextlib
 import secrets
-import threading
 from datetime import UTC, datetime
 
 import psycopg
 import pytest
 
-from tieout.ops.recovery import reconciliation
-from tieout.ops.status import evidence
-from tieout.ops.status.report import Status
+from tests.support.watching import TABLE, doubt, loaded, reconcile, run_jobs, said
 from tieout.reconcile import replica_watch
-from tieout.reconcile.request import Request
-from tieout.reconcile.touched import FollowUp
-from tieout.store import registry, touches, verdicts
+from tieout.store import touches, verdicts
 
 pytestmark = pytest.mark.postgres
-
-TABLE = "create table t (id int primary key, amount numeric(9, 2), day date)"
-ROWS = "insert into t select g, g, date '2020-01-01' + g from generate_series(1, 100) g"
 
 
 @pytest.fixture
@@ -28,39 +19,6 @@ def role(p):
     p.target(f"create role {name} login password 'secret'")
     yield name
     p.target(f"reset role; drop owned by {name} cascade; drop role {name}")
-
-
-def loaded(direct, replica="", section="[tables.t]"):
-    direct.p.source(f"{TABLE}; {ROWS}")
-    if replica:
-        direct.p.target(replica)
-    direct.setup(section)
-    assert reconcile(direct).verdict == "agreed"
-    assert said(direct) == ""
-    return direct.p
-
-
-def said(direct):
-    """What status says of the replicas, with no job having run."""
-    now = Status("test", None)
-    evidence.of_replicas(now, direct.config, replica_watch.sights(direct.target), touches.summarise(direct.target))
-    assert all(one.is_fresh for one in now.evidence) == (not now.problems)
-    return " ".join(problem.text for problem in now.problems)
-
-
-def run_jobs(direct):
-    replica_watch.tend(direct.target)
-    replica_watch.look(direct.target)
-    FollowUp(direct.direction, threading.Event()).run(direct.source, direct.target, eager=True)
-
-
-def reconcile(direct, **asked):
-    report = reconciliation.reconcile(direct.direction, ["t"], lambda *_: Request(**asked), threading.Event(), print)
-    return report.tables[0]
-
-
-def doubt(direct):
-    return registry.require(direct.target, "t").unverified_because
 
 
 def test_an_edit_is_known_with_its_role_and_time_and_only_its_key_is_compared_and_repaired(direct, role):
@@ -104,7 +62,7 @@ def test_a_handlers_write_to_a_replica_is_not_ours(direct):
     p = loaded(direct)
     p.source("update t set amount = 0 where id = 1")
     direct.apply()
-    assert "updated key 9" in said(direct)
+    assert "a handler, or a trigger that fired for tieout, updated key 9" in said(direct)
 
 
 @pytest.mark.parametrize(
@@ -281,45 +239,3 @@ def test_the_triggers_go_when_a_table_leaves_the_pipeline(direct):
     p.source("create table u (id int primary key)")
     direct.setup("[tables.u]")
     assert p.target("select distinct tgrelid::regclass::text from pg_trigger") == [("u",)]
-
-
-@pytest.mark.parametrize(
-    ("change", "alters_rows"),
-    [
-        ("alter type mood rename value 'sad' to 'blue'", True),
-        ("alter type pair add attribute c int", True),
-        ("alter type mood add value 'new'", False),
-        ("create index on t (moods)", False),
-    ],
-)
-def test_a_type_that_changes_the_sources_rows_makes_the_table_unverified(direct, change, alters_rows):
-    p = direct.p
-    p.source("""create type mood as enum ('sad', 'glad'); create domain moods as mood[];
-                create type pair as (a int, b int); create table t (id int primary key, moods moods, pair pair);
-                insert into t values (1, '{sad}', (1, 2))""")
-    direct.setup("[tables.t]")
-    p.source(change)
-    direct.watch()
-    assert bool(doubt(direct)) == alters_rows
-
-
-def test_a_verdict_says_what_it_left_out(direct):
-    direct.p.source(f"{TABLE}; {ROWS}")
-    direct.p.target("create table t (id int primary key)")
-    found = reconcile(direct.setup('[tables.t]\nexclude = ["day"]'))
-    assert found.summary.endswith("no difference. Not compared: amount (the replica lacks it), day (excluded).")
-
-
-def test_an_unexpected_error_halts_its_table_alone(direct):
-    direct.p.source("create table u (id int primary key)")
-    p = loaded(direct, section="[tables.t]\n[tables.u]")
-    direct.applier.refresh()
-    with contextlib.ExitStack() as broken:
-        broken.callback(delattr, projection := direct.applier.projections["t"], "write")
-        projection.write = lambda *_, **__: 1 / 0
-        p.source("update t set amount = 0; insert into u values (1)")
-        direct.apply()
-    assert "Changes to t cannot be applied: ZeroDivisionError: division by zero" in direct.halts()["table t"]
-    assert p.agrees("u")
-    direct.setup("[tables.t]\n[tables.u]").release()
-    p.assert_agrees("t")
