@@ -5,11 +5,13 @@ from datetime import timedelta
 import psutil
 import pytest
 
+from tests.chaos import promise
 from tests.support import debezium
 from tests.support.pipeline import KAFKA, eventually
 from tests.support.servers import ours
 from tieout.ops.recovery import reconciliation
 from tieout.ops.status import inspector
+from tieout.reconcile import replica_watch
 from tieout.reconcile.compare import Comparison
 from tieout.reconcile.request import Request
 from tieout.runtime.gauges import exposition
@@ -188,3 +190,10 @@ def test_alone_old_rows_need_no_more_settling_than_is_left_and_new_ones_need_all
     eventually(waited, (2, [10]))  # once no other test's transaction is older than those rows
     meanwhile.append("update t set n = -1 where id = 3")
     assert waited() == (3, [10, 20])
+
+
+def test_the_promise_is_broken_when_the_watch_is_taken_away(p, monkeypatch):
+    for name in ("tend", "sights"):
+        monkeypatch.setattr(replica_watch, name, lambda *_, **__: [])
+    (found,) = promise.run(p, seed=1, rounds=3, only=["edit_replica"], env={"WITHOUT": "the watch"}, promised=8)
+    assert "green over a wrong copy" in found

@@ -37,6 +37,16 @@ def test_an_edit_is_known_with_its_role_and_time_and_only_its_key_is_compared_an
     assert (said(direct), p.agrees("t")) == ("", True)
 
 
+def test_a_key_is_noted_alike_whatever_the_writers_settings(direct):
+    direct.p.source("create table t (day date, at timestamptz, n int, primary key (day, at))")
+    direct.p.source("insert into t values ('2020-01-02', '2020-01-02 03:00Z', 1), ('2020-02-01', '2020-01-02', 1)")
+    direct.setup("[tables.t]").p.target("set datestyle = 'SQL, DMY'; set timezone = 'Asia/Tokyo'")
+    direct.p.target("update t set n = 0 where day = '2020-01-02'")
+    assert [one.key for one in reconcile(direct, touched=True).differences] == [
+        ["2020-01-02", "2020-01-02 03:00:00+00"]
+    ]
+
+
 def test_rows_that_are_right_again_are_forgotten_and_the_rest_are_not(direct):
     p = loaded(direct)
     p.target("update t set amount = 0 where id < 4; update t set id = 500 where id = 5")

@@ -97,8 +97,8 @@ def tend(target: Database, *, patient: bool = False) -> list[str]:
         with _or_go_without():
             if found.astray:
                 _run(target, watch_triggers.drop_script(target, replica.id), patient=patient)
-            if (body := watch_triggers.body(target, replica)) != found.body or found.astray:
-                watch_triggers.define(target, replica.id, body)
+            if watch_triggers.body(target, replica) != found.body or found.astray:
+                watch_triggers.define(target, replica.id, replica)
             if found.may_install and (found.astray or not found.firing):
                 _run(target, watch_triggers.create_script(target, replica), patient=patient)
                 done.append(f"watch {replica.spec.target} for writes by others")
@@ -116,7 +116,7 @@ def _or_go_without() -> Iterator[None]:
 
 
 def remove(target: Database, table_id: int, *, patient: bool = True) -> None:
-    watch_triggers.define(target, table_id)  # they do nothing from now on, even if the table's lock cannot be had
+    watch_triggers.define(target, table_id, None)  # so they stop even if the table's lock cannot be had
     touches.forget_all(target, table_id)
     _run(target, watch_triggers.drop_script(target, table_id), patient=patient)
 

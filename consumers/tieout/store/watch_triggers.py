@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tieout.model.tables import Table
+from tieout.model.tables import INTEGERS, Table
 from tieout.pg import reactions
 from tieout.pg.arrays import arrays
 from tieout.pg.catalog import qualified
@@ -44,6 +44,11 @@ begin
     return null;
 end
 """
+
+# A key must be printed as tieout's own sessions print it. Setting these for each row is slow, and most keys need none.
+_PINNED = """set datestyle = 'ISO, YMD' set intervalstyle = postgres set timezone = 'UTC' set extra_float_digits = 3
+             set bytea_output = hex set lc_monetary = 'C'"""
+_PRINTED_ONE_WAY = {*INTEGERS, "numeric", "uuid", "text", "character varying", "bpchar"}
 
 _INSPECT = f"""
 select prosrc as body,
@@ -112,14 +117,16 @@ def _function(db: Database, table_id: int) -> str:
     return quote(db.schema, f"watch_{table_id}") + "()"
 
 
-def define(db: Database, table_id: int, source: str = "begin return null; end") -> None:
-    """It takes no lock on the table. Whoever adds a partition must be allowed to execute the function."""
+def define(db: Database, table_id: int, replica: Replica | None) -> None:
+    """With no replica, it does nothing. This takes no lock on the table."""
+    source, pinned = "begin return null; end", ""
+    if replica:
+        types = {replica.spec.target.column(name).base for name in replica.spec.target_key}
+        source, pinned = body(db, replica), "" if types <= _PRINTED_ONE_WAY else _PINNED
     db.run(
         f"""create or replace function {_function(db, table_id)} returns trigger language plpgsql security definer
-            set search_path = pg_catalog, pg_temp set datestyle = 'ISO, YMD' set intervalstyle = postgres
-            set timezone = 'UTC' set extra_float_digits = 3 set bytea_output = hex set lc_monetary = 'C'
-            as {literal(source)};
-            grant execute on function {_function(db, table_id)} to public"""
+            set search_path = pg_catalog, pg_temp {pinned} as {literal(source)};
+            grant execute on function {_function(db, table_id)} to public  -- whoever adds a partition needs that"""
     )
 
 
