@@ -14,8 +14,13 @@ from tieout.kafka.records import decode
 TABLES = ("docs", "bare")
 
 
+SMALL, LARGE = "added to our batches of one change, %", "added to our batches of 10,000 changes, %"
+
+
 def run(bench):
-    our_writes(bench)
+    found = bench.interleave([lambda: our_writes(bench)])
+    for label in (SMALL, LARGE):
+        bench.target(label, found[label], at_most=3)
     for rows in (bench.size(30_000), bench.size(3_000_000)):
         an_edit(bench, rows)
 
@@ -42,13 +47,12 @@ def our_writes(bench):
             return (statistics.median(ratios) - 1) * 100
 
         singles = [[workload.insert(table, -n, -n) for n in range(1, bench.size(2000))] for table in TABLES]
-        bench.target("added to our batches of one change, %", share(singles), at_most=3)
         histories = [workload.history(bench.size(1_000_000), table) for table in TABLES]
-        bench.target("added to our batches of 10,000 changes, %", share(histories), at_most=3)
+        found = {SMALL: share(singles), LARGE: share(histories)}
         rows = min(50_000, bench.size(300_000))
         update = "update {0} set amount = amount + 1 where id in (select id from {0} limit {1})"
         added = timed(p.target, update.format("docs", rows)) - timed(p.target, update.format("bare", rows))
-        bench.figure("added to someone else's bulk update, µs a row", added / rows * 1e6)
+        return found | {"added to someone else's bulk update, µs a row": added / rows * 1e6}
 
 
 def an_edit(bench, rows):

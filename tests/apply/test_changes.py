@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from tieout.capture.sql import rows as postgres
+from tieout.capture.watch import TableWatch
 from tieout.ops.dlq.actions import Replay
 from tieout.store import dead_letters
 from tieout.store.dead_letters import Selection
@@ -264,8 +265,10 @@ def test_with_no_owner_a_bad_change_halts_its_table_alone_until_the_replica_is_m
     assert (list(direct.halts()), p.agrees("u")) == (["table t"], True)
     assert "dead" not in dict(p.held())
 
+    (watch := TableWatch(direct.direction)).check(direct.source, direct.target)
+    assert direct.halts(), "nothing has changed yet"
     p.target("alter table t drop constraint positive")
-    direct.watch()
+    watch.check(direct.source, direct.target)
     direct.release()
     assert (direct.halts(), p.held(), p.agrees("t")) == ({}, [], True)
 

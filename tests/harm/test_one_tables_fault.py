@@ -174,7 +174,7 @@ def test_a_load_that_fails_halts_its_table_and_setup_resumes_it(p, direct):
     p.assert_agrees("b")
     p.target("alter table a drop constraint a_id_check")
     p.relay = True
-    direct.setup(sections("a", "b"))
+    direct.setup(sections("a", "b")).release()
     p.assert_agrees("a")
 
 

@@ -109,6 +109,6 @@ def test_every_series_that_a_rule_or_a_panel_names_exists(p, background, tmp_pat
 
     p.emit(("order", 2, "Broken", {}))
     p.target("update items set note = 'edited'")
-    eventually(raised, {"TieoutDeadLetters", "TieoutDiverged", "TieoutNotGreen"})
+    eventually(raised, {"TieoutDeadLetters", "TieoutDiverged", "TieoutEvidenceMissing", "TieoutNotGreen"})
     consumer.stop()
     eventually(raised, {"TieoutDown"})

@@ -101,6 +101,7 @@ class TableWatch:
     def __init__(self, direction: Direction) -> None:
         self._direction = direction
         self._sound: dict[str, object] = {}  # how each table stood when it was last found to be so
+        self._last: dict[str, object] = {}  # each table's digests at the last look, or None if it had drifted
         self._recheck_at = 0.0
 
     def check(self, source: Database, target: Database) -> None:
@@ -125,9 +126,12 @@ class TableWatch:
                 try:
                     if self._sound.pop(replica.name, None) != (replica.revision, digests):
                         replica.spec = self._follow(source, target, replica)
+                    if self._last.get(replica.name, digests) != digests:
                         state.retry(target, stream)
+                    self._last[replica.name] = digests
                     self._sound[replica.name], followed[replica.name] = (replica.revision, digests), replica
                 except (Drift, ConfigError) as drift:
+                    self._last[replica.name] = None
                     cause = str(drift) if "tieout setup" in str(drift) else f"{drift} Then run: tieout setup"
                     if not any(halt.stream == stream for halt in state.halts(target)):
                         log.error("Halted %s: %s", stream, cause)
