@@ -81,11 +81,10 @@ class Sql:
         stop = threading.Event()
 
         def write():
-            with self.connect(autocommit=True) as conn:
-                while not stop.wait(0.02):
-                    conn.execute(statement)
+            while not stop.wait(0.02):
+                conn.execute(statement)
 
-        with ThreadPoolExecutor(1) as pool:
+        with self.connect(autocommit=True) as conn, ThreadPoolExecutor(1) as pool:
             writer = pool.submit(write)
             try:
                 yield
@@ -145,7 +144,7 @@ class Pipeline:
         return self
 
     def exported(self):
-        """Gives this process the pipeline's variables, for the block."""
+        """Gives this process the pipeline's variables, for the block. A thread that connects meanwhile can crash."""
         return mock.patch.dict(os.environ, self.env)
 
     @property

@@ -183,9 +183,9 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
     p.sync()
     found, stop = [], threading.Event()
 
-    def edit(db, side, statements, seed):
+    def edit(conn, side, statements, seed):
         chance, number = random.Random(seed), 100 * seed
-        with db.connect(autocommit=True) as conn:
+        with conn:
             while not stop.wait(0.004):
                 statement, trespass = chance.choices(list(statements), list(statements.values()))[0]
                 key, number = chance.randrange(1, 13), number + 1
@@ -203,7 +203,8 @@ def test_random_edits_converge_across_kills_with_every_trespass_logged_and_no_ot
         ("update bills set tax = -{n} where id = {key}", "tax"): 1,
         ("delete from bills where id = {key}", "delete"): 0.3,
     }
-    arguments = ((p.source, "source", accounting, 1), (p.target, "target", till, 2))
+    source, target = (db.connect(autocommit=True) for db in (p.source, p.target))  # not in a thread: see `exported`
+    arguments = ((source, "source", accounting, 1), (target, "target", till, 2))
     writers = [threading.Thread(target=edit, args=each) for each in arguments]
     for writer in writers:
         writer.start()
