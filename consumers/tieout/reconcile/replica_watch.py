@@ -5,7 +5,7 @@ writes is held against our own.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import psycopg
@@ -38,16 +38,11 @@ def _replicas(target: Database) -> list[Replica]:
     return [one for one in registry.read(target).values() if one.is_applied and not one.spec.settings.pushes]
 
 
-def _one_way(replicas: Iterable[Replica]) -> list[Replica]:
-    """The way back captures the writes to a two-way table."""
-    return [replica for replica in replicas if not replica.spec.settings.owners]
-
-
 def sights(target: Database) -> list[Sight]:
     """It writes nothing."""
-    replicas, recorded = _replicas(target), fingerprints.read(target, "replica")
-    if not replicas:
+    if not (replicas := _replicas(target)):
         return []
+    recorded = fingerprints.read(target, "replica")
     wanted = [(r.spec.target, watch_triggers.watched_columns(r.spec), r.spec.target_key) for r in replicas]
     taken = catalog_prints.take(target, wanted, as_source=False)
     found, epoch = [], write_counts.epoch(target)
@@ -56,7 +51,7 @@ def sights(target: Database) -> list[Sight]:
         if now is None:
             continue
         now.definitions.append(triggers.interceptors)
-        if not _one_way([replica]):
+        if replica.spec.settings.owners:  # the way back captures the writes to a two-way table
             sight.means = "capture"
         elif triggers.firing and triggers.body == watch_triggers.body(target, replica):
             sight.means, now.definitions = "triggers", now.definitions + triggers.states
@@ -88,8 +83,8 @@ def look(target: Database) -> None:
 
 
 def tend(target: Database, *, patient: bool = False) -> list[str]:
-    """Have the triggers on just the replicas that we write. Returns what it did."""
-    replicas, done = _one_way(_replicas(target)), []
+    """Have the triggers on just the one-way replicas that we write. Returns what it did."""
+    replicas, done = [replica for replica in _replicas(target) if not replica.spec.settings.owners], []
     for table_id in set(watch_triggers.installed_ids(target)) - {replica.id for replica in replicas}:
         with contextlib.suppress(ddl.Locked):
             remove(target, table_id, patient=patient)

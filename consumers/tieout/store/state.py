@@ -35,7 +35,6 @@ class Halted(msgspec.Struct):
     cause: str
     needs_heal: bool
     since: datetime
-    retried: bool = False
 
 
 def migrate(db: Database) -> None:
