@@ -81,8 +81,8 @@ class Pipeline:
             for sink in now.activity.sinks:
                 left = f"The sink {sink.sink} has {counted(sink.calls, 'call')} left."
                 now.add("sink", sink.sink, f"{left} {sink.error or ''}")
-            # All that was sent at the start has arrived, and it is no fault that we are not consuming any more.
-            return [problem for problem in now.problems if problem.code not in ("connect", "consumer")]
+            # All that was sent at the start has arrived. It is no fault that more has come since we stopped.
+            return [problem for problem in now.problems if problem.code not in ("connect", "consumer", "behind")]
 
     def someone_consuming(self) -> contextlib.AbstractContextManager[None]:
         """Run a consumer for the block, unless another process does."""
