@@ -1,6 +1,14 @@
-"""Judges a run by what it left in the two databases. It imports nothing of tieout."""
+"""Judges a run by what a reader saw, and by what it left in the two databases. It imports nothing of tieout."""
 
 from collections import Counter, defaultdict
+
+BOOKS = "select count(*), sum(balance)::bigint from accounts"
+
+
+def unbalanced(reader, accounts):
+    """Guarantee 9: no transaction changes the bank's total, so a read with another total shows part of one."""
+    wrong = [answer for (answer,) in reader.seen if answer != (accounts, 1000 * accounts)]
+    return [f"unbalanced: a read of the replica found {total} in {count} accounts" for count, total in wrong]
 
 
 def parked_wrongly(target, schema):

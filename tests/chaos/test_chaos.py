@@ -19,6 +19,13 @@ def test_the_checker_fails_when_a_guard_is_taken_away(p, without, violation):
     assert any(text.startswith(violation) for text in found)
 
 
+@pytest.mark.long
+def test_by_key_only_the_reads_in_between_fail_to_balance(p):
+    only = ["kill_consumer", "rewind_offsets"]
+    found = run(p, seed=1, messages=6000, faults=2, pause=0.1, only=only, top='consistency = "key"')
+    assert {text.partition(":")[0] for text in found} == {"unbalanced"}
+
+
 class CommitLoser:
     """A proxy to the target that passes on the first COMMIT after a handler's write, and cuts off its reply."""
 

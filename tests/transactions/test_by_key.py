@@ -1,0 +1,25 @@
+"""`consistency = "key"`: the replica ends right, and the changes are spread for more consumers."""
+
+import pytest
+
+from tests.support.pipeline import eventually
+from tests.transactions import upsets
+from tests.transactions.history import History
+
+
+@pytest.mark.parametrize(("seed", "relay"), [(2001, False), pytest.param(2002, True, marks=pytest.mark.long)])
+def test_two_consumers_share_the_changes_and_the_replica_ends_right(p, seed, relay):
+    with History(p, seed) as history:
+        p.configure(history.schema.sections, top='consistency = "key"', relay=relay).setup()
+        p.start(), p.start()
+        eventually(lambda: len(p.cluster.members()), 2)
+        p.sync()
+        for _ in range(60):
+            history.transact()
+        before = upsets.ends(p)
+        p.source("insert into aside select g, 0 from generate_series(10, 409) g")
+        p.sync()
+        assert history.differences() == []
+        assert p.target(f"select table_name, key from {p.state}.repairs") == [], "a repair has hidden a loss"
+        grown = [end - before[partition] for partition, end in upsets.ends(p).items()]
+        assert len(grown) == 4 and min(grown) > 20
