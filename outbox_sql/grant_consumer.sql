@@ -5,7 +5,8 @@
 \set trigger_schema tieout_trigger_ :name
 grant usage on schema tieout, :"schema", :"trigger_schema" to :"role";
 grant execute on function :"schema".fence to :"role";
-grant select on tieout.versions, tieout.events, :"schema".pipeline, :"schema".captured, :"schema".fences to :"role";
+grant select on tieout.versions, tieout.events, :"schema".pipeline, :"schema".captured, :"schema".fences,
+                :"schema".changes to :"role";
 grant select, usage on :"schema".versions to :"role";
 grant select, insert, update, delete on :"schema".topics to :"role";
 grant select, update (accounted, relayed, target, missing) on tieout.pipelines to :"role";

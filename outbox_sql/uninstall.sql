@@ -15,6 +15,7 @@ update tieout.pipelines set name = '(none)', accounted = greatest(accounted, pg_
 where name = :'slot' and not exists (select from tieout.pipelines where name <> :'slot');
 delete from tieout.pipelines where name = :'slot';
 
+-- Format 2 installed hstore.
 do $$ begin
     if exists (select from pg_extension where extname = 'hstore' and extnamespace = 'tieout'::regnamespace) then
         drop extension hstore;

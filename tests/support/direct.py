@@ -50,16 +50,14 @@ class Direct:
         events = self.source.rows("select id, seq from tieout.outbox where seq > $1", self._seq)
         self._version = max([self._version, *(version for _, version in places)])
         self._seq = max([self._seq, *(seq for _, seq in events)])
-        changes = changelog.change_records(self.source, self.config, places) if places else []
+        changes = list(changelog.change_records(self.source, self.config, places))
         return changes + outbox.records(self.source, self.config, [event_id for event_id, _ in events])
 
     def apply(self, records=None):
         batch = Batch(decode(self.take() if records is None else records)).prepare(
             self.direction, self.applier.replicas
         )
-        return [
-            self.applier.apply(part) for part in batch.parts(lambda pointer: changelog.oversize(self.source, pointer))
-        ][-1]
+        return self.applier.apply(batch, lambda pointer: changelog.oversize(self.source, pointer))
 
     def release(self):
         Releaser(self.applier, Tracer()).sweep()

@@ -58,9 +58,8 @@ class Topic:
                 count = rng.choice([1, 1, 3, 20]) if rng else len(unread)
                 records += unread[:count]
                 del unread[:count]
-            self.applier.apply(
-                Batch(self.applier.decode(records)).prepare(self.applier.direction, self.applier.replicas)
-            )
+            batch = Batch(self.applier.decode(records)).prepare(self.applier.direction, self.applier.replicas)
+            self.applier.apply(batch, lambda pointer: None)
 
     def release(self):
         Releaser(self.applier, Tracer()).sweep()

@@ -9,7 +9,7 @@ from typing import Self
 
 import psycopg
 
-from tieout.apply.batch import IMAGE_GONE, Batch
+from tieout.apply.batch import Batch, Fetch
 from tieout.apply.failures import Policy, dead_letter, describe, unexpected
 from tieout.apply.projection import Projection
 from tieout.apply.transaction import HALTED, Again, Mode, Precautions, Transaction, TransactionEnded
@@ -20,7 +20,7 @@ from tieout.model.messages import Change, Message, Record, table_stream
 from tieout.model.retry import is_outage, summary
 from tieout.pg.db import target_of
 from tieout.pipeline.direction import Direction
-from tieout.store import archive, held, markers, progress, registry, situation, state
+from tieout.store import archive, held, markers, progress, receipts, registry, situation, state
 from tieout.store.registry import Replica
 from tieout.telemetry import metrics
 from tieout.telemetry.traces import UNTRACED, Trace
@@ -29,6 +29,13 @@ log = logging.getLogger(__name__)
 
 # Outside our own transactions nothing can be written, so a handler that ends one cannot leave effects behind.
 _SESSION = {"default_transaction_read_only": "on", "statement_timeout": "0", "idle_session_timeout": "0"}
+_IMAGE_GONE = (
+    "This large row's image has been pruned from the changelog. Discard this, and run: tieout reconcile --repair"
+)
+_UNCAPTURED = (
+    "The write could not be captured: a row is too large, its key is gone, or row-level security hides it. "
+    "Mend that, discard this, and run: tieout reconcile --repair"
+)
 _SMALL_BATCH = 300
 _BATCHES_WITH_SAVEPOINTS = 20
 
@@ -91,7 +98,7 @@ class Applier:
         self.refresh()
         return records.decode(stored, self._decoders)
 
-    def apply(self, batch: Batch, trace: Trace = UNTRACED) -> Transaction:
+    def apply(self, batch: Batch, fetch: Fetch, trace: Trace = UNTRACED) -> Transaction:
         """Record a batch's progress, write it and commit."""
 
         def work(tx: Transaction) -> None:
@@ -99,9 +106,10 @@ class Applier:
                 progress.advance(tx.db, batch.steps)
                 if ours := [m for m in batch.markers if m.at and m.record.topic() in self.config.own_topics]:
                     markers.add(tx.db, ours)
-            self.write(tx, batch, exclusive=not batch.steps)
+            self.write_parts(tx, batch, fetch, exclusive=not batch.steps)
 
-        savepoints = self._savepoint_batches > 0 and len(batch.messages) > _SMALL_BATCH
+        is_small = len(batch.messages) <= _SMALL_BATCH and not batch.receipts
+        savepoints = batch.has_parts or (self._savepoint_batches > 0 and not is_small)
         tx = self.transact("stream", work, trace, savepoints=savepoints)
         self._savepoint_batches = (
             _BATCHES_WITH_SAVEPOINTS
@@ -165,33 +173,39 @@ class Applier:
         if state.PIPELINE in tx.halts and tx.mode == "stream":
             raise StandingHalt(tx.halts[state.PIPELINE])
 
-    def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
-        tables = {name for name in batch.tables if "\0" not in name}
+    def _lock_for(self, tx: Transaction, batch: Batch, *, exclusive: bool) -> None:
+        tables = batch.tables
         self.lock(tx, tables, tables if exclusive else batch.needed_alone & tables)
+
+    def write_parts(self, tx: Transaction, batch: Batch, fetch: Fetch, *, exclusive: bool = True) -> None:
+        """`write`, for a batch that may not be all in memory."""
+        if not batch.has_parts:
+            self.write(tx, batch, exclusive=exclusive)
+            return
+        self._lock_for(tx, batch, exclusive=exclusive)  # all at once, and so in the order that everyone keeps
+        for part in batch.parts(fetch):
+            tx.holds = []
+            self.write(tx, part, exclusive=exclusive)
+
+    def write(self, tx: Transaction, batch: Batch, *, exclusive: bool = True) -> None:
+        self._lock_for(tx, batch, exclusive=exclusive)
+        batch.prepare_packs(self.direction, self.replicas)
         for name in sorted(tx.floors.keys() & self.projections.keys()):
             table = self.replicas[name].spec
             batch.drop_other_topics(name, self.direction.topic_of(table))
             if name not in tx.precautions.broken:
                 with _containing(tx, name):
                     self.direction.capture_of(table.settings).settle_versions(tx, self.replicas[name], batch)
-        for unreadable in batch.unreadable:
-            if isinstance(unreadable.error, Drift):
-                tx.halt(unreadable.stream, str(unreadable.error))
-                tx.hold([unreadable], "halted", HALTED)
-            elif unreadable.stream in map(table_stream, self.replicas):
-                tx.fail_change(dead_letter(unreadable, unreadable.error))
-            else:
-                tx.fail(dead_letter(unreadable, unreadable.error))
-        for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
-            tx.fail(dead_letter(pointer, BadMessage(IMAGE_GONE)))
+        self._refuse_unusable(tx, batch)
         for truncate in batch.truncates:
             if writer := self._writer(tx, [truncate]):
                 with _containing(tx, truncate.table):
                     writer.truncate(truncate)
-        for name, changes in sorted(batch.changes.items()):
-            if writer := self._writer(tx, changes):
-                with _containing(tx, name):
-                    writer.apply(changes, batch.prepared.get(name))
+        for name in sorted({*batch.changes, *batch.packs}):
+            with _containing(tx, name):
+                self._write_table(tx, batch, name)
+        if batch.receipts:
+            receipts.add(tx.db, batch.receipts)
         if self._handle:
             self._handle(tx, batch)
         elif batch.events:
@@ -200,7 +214,30 @@ class Applier:
             order = {id(message): place for place, message in enumerate(batch.messages)}
             held.add(tx.db, sorted(tx.holds, key=lambda hold: order.get(id(hold.message), 0)))
         if self.config.keep.messages and tx.is_first_try:
+            for name in list(batch.packs):
+                batch.open(name)
             archive.add(tx.db, [*itertools.chain(*batch.changes.values()), *batch.truncates, *batch.events])
+
+    def _refuse_unusable(self, tx: Transaction, batch: Batch) -> None:
+        unusable: list[tuple[Message, Exception]] = [(one, one.error) for one in batch.unreadable]
+        for message, error in (*unusable, *((one, BadMessage(_UNCAPTURED)) for one in batch.uncaptured)):
+            if isinstance(error, Drift):
+                tx.halt(message.stream, str(error))
+                tx.hold([message], "halted", HALTED)
+            elif message.stream in map(table_stream, self.replicas):
+                tx.fail_change(dead_letter(message, error))
+            else:
+                tx.fail(dead_letter(message, error))
+        for pointer in batch.pointers:  # `Batch.parts` has followed all that can be
+            tx.fail(dead_letter(pointer, BadMessage(_IMAGE_GONE)))
+
+    def _write_table(self, tx: Transaction, batch: Batch, name: str) -> None:
+        if packed := batch.packed.get(name):
+            if name in tx.floors and name in self.projections and self.writer(tx, name).apply_packs(packed):
+                return
+            batch.open(name)
+        if writer := self._writer(tx, batch.changes[name]):
+            writer.apply(batch.changes[name], batch.prepared.get(name))
 
     def _writer(self, tx: Transaction, changes: list[Change]) -> ReplicaWriter | None:
         name = changes[0].table
@@ -226,8 +263,8 @@ class Applier:
             log.error("Halted %s: %s", stream, cause)
         for table, fields in tx.new_fields.items():
             report_new_columns(table, fields)
-        causes = {hold.cause: hold for hold in tx.holds if hold.state == "dead" and tx.is_first_try}
-        for cause, hold in causes.items():
+        tx.parked |= {hold.cause: hold for hold in tx.holds if hold.state == "dead"}
+        for cause, hold in tx.parked.items() if tx.is_first_try else ():
             if (hold.message.stream, cause) not in self._reported:
                 log.error("Parked %s: %s", describe(hold.message), cause, extra={"trace_id": hold.trace_id})
             if hold.claimed and not hold.ordered:  # every event of a type with no handler is parked: once is enough

@@ -11,7 +11,7 @@ from tieout.pg.arrays import arrays, unnest
 from tieout.pg.catalog import qualified
 from tieout.pg.db import Database, quote, quote_all
 from tieout.pg.row_sql import image_of, live
-from tieout.store import touches
+from tieout.store import layouts, touches
 from tieout.store.registry import Replica
 
 Columns = tuple[str, ...]
@@ -22,6 +22,7 @@ class Rows(msgspec.Struct):
 
     gone: list[str] | None  # the keys of deleted rows
     live: dict[Columns, list[str]]  # by the target columns that their images can fill: the values of their `inputs`
+    packed: bool = False  # in place of those values, `live` has the rows' literals in one text
 
 
 class Statements(msgspec.Struct):
@@ -50,7 +51,7 @@ class Projection:
         self._target = qualified(table.target)
         self._same_key = " and ".join(f"t.{name} = s.{name}" for name in map(quote, table.target_key))
         self._row = f"select from {self._target} t where {self._same_key}"
-        self._statements: dict[Columns, Statements] = {}
+        self._statements: dict[tuple[Columns, bool], Statements] = {}
         self._mark, self._unmark = "", ""
         if mark := table.settings.mark_deleted:
             boolean = table.target.column(mark).category == "B"
@@ -67,7 +68,7 @@ class Projection:
             if rows.gone and self.table.settings.makes_rows:
                 self._remove(db, self._keys(), rows.gone)
             for columns, parameters in rows.live.items():
-                statements = self._for(columns)
+                statements = self._for(columns, packed=rows.packed)
                 if statements.unwanted:
                     self._remove(db, statements.unwanted, parameters)
                 swap = self._swap(db, statements) if rewrite else None
@@ -164,17 +165,19 @@ class Projection:
             f"and {live(self.table)}"
         )
 
-    def _for(self, columns: Columns) -> Statements:
-        if columns not in self._statements:
-            self._statements[columns] = self._compose(columns)
-        return self._statements[columns]
+    def _for(self, columns: Columns, *, packed: bool = False) -> Statements:
+        if (columns, packed) not in self._statements:
+            inputs = self.table.inputs(columns)
+            literals = _unpacked(self.table.source.names, inputs) if packed else _literals(len(inputs))
+            self._statements[columns, packed] = self._compose(columns, literals)
+        return self._statements[columns, packed]
 
-    def _compose(self, columns: Columns) -> Statements:
+    def _compose(self, columns: Columns, literals: str) -> Statements:
         table = self.table
         inputs = table.inputs(columns)
         text = {name: f"_{number}" for number, name in enumerate(inputs)}
         typed = ", ".join(f"{text[name]}::{self._input_types.get(name, 'text')} as {quote(name)}" for name in inputs)
-        images = f"({_literals(len(inputs))}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
+        images = f"({literals}) as literals, lateral (select {typed}) as {quote(table.source.name)}"
         wanted = f"({table.settings.where or 'true'}\n)"
 
         theirs = table.theirs
@@ -259,3 +262,10 @@ def rows_differ(names: Sequence[str]) -> str:
 
 def _literals(width: int) -> str:
     return "select " + unnest(["text"] * width, [f"_{number}" for number in range(width)])
+
+
+def _unpacked(layout: Sequence[str], inputs: Sequence[str]) -> str:
+    """The same from row literals. Picking a field of a value walks all before it, so a wide row is spread out once."""
+    fields = ", ".join(f"(r).{quote(name)} as _{number}" for number, name in enumerate(inputs))
+    rows = f"select unnest(string_to_array($1::text, chr(30)))::{layouts.row_type(layout)} as r offset 0"
+    return f"select {fields} from ({rows}) as packed"

@@ -54,7 +54,8 @@ class Transaction:
         self.inbox_horizon: datetime | None = None
         self.any_held = False
         self.expects_new = False  # that no key is in the target yet; it turns false if that proves wrong
-        self.holds: list[Hold] = []
+        self.holds: list[Hold] = []  # of the part that is being written
+        self.parked: dict[str, Hold] = {}  # one dead letter for each cause
         self._uncounted: dict[int, tuple[Replica, int]] = {}  # with what the session had written to each before
         self.counts: Counter[tuple[str, str]] = Counter()  # by stream and outcome
 
@@ -85,6 +86,7 @@ class Transaction:
     def park(self, letter: Hold) -> None:
         letter.trace_id = self.trace.note(letter.message, "parked")
         self.holds.append(letter)
+        self.parked[letter.cause] = letter
         self.count(letter.message.stream, "parked")
 
     def hold(self, messages: Iterable[Message], why: HeldState, cause: str, *, claimed: bool = False) -> None:

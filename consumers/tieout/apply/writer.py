@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import psycopg
@@ -11,11 +11,12 @@ import psycopg
 from tieout.apply import images
 from tieout.apply.failures import dead_letter
 from tieout.apply.images import UNFIT, Prepared
+from tieout.apply.packed import Packed
 from tieout.apply.projection import Projection
 from tieout.apply.replaced import Replaced
 from tieout.apply.transaction import HALTED, Again, Transaction
 from tieout.model.errors import Drift, forget_frames
-from tieout.model.messages import Change, table_stream
+from tieout.model.messages import Change, Pack, table_stream
 from tieout.model.retry import is_outage, summary
 from tieout.model.tables import Table
 from tieout.pg.db import Database
@@ -53,6 +54,15 @@ class ReplicaWriter:
     def can_prepare(cls, changes: list[Change]) -> bool:
         """Whether these changes can be turned into parameters before the transaction begins."""
         return True
+
+    @classmethod
+    def prepare_packs(cls, replica: Replica, packs: Sequence[Pack]) -> Packed | None:
+        """None if they must be opened into changes."""
+        return None
+
+    def apply_packs(self, packed: Packed) -> bool:
+        """Write all of them, or else nothing. They are then opened, and `apply` gets their changes."""
+        return False
 
     @classmethod
     def await_writes_to_source(

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from tieout.config import Config
 from tieout.kafka.cluster import Cluster
+from tieout.model.errors import counted
 from tieout.model.settings import Settings
 from tieout.model.tables import Shape
 from tieout.pg import mapping
@@ -66,8 +67,7 @@ def run_steps(steps: Iterable[Step], report: Report, *, dry_run: bool = False) -
 
 
 def create_topics(config: Config, cluster: Cluster, names: list[str], largest_record: int) -> Iterator[Step]:
-    count = config.topics.partitions
     for name in sorted(set(names) - set(cluster.topics(names))):
-        yield Step(
-            f"create the topic {name} with {count} partitions", partial(cluster.create, name, count, largest_record * 2)
-        )
+        count = config.partitions_of(name)
+        text = f"create the topic {name} with {counted(count, 'partition')}"
+        yield Step(text, partial(cluster.create, name, count, largest_record * 2))

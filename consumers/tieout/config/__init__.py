@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct, field
 
-from tieout.config.kinds import LogSettings, TopicSettings
+from tieout.config.kinds import LogSettings, TopicSettings, TriggerSettings
 from tieout.model.settings import Settings
 from tieout.model.times import duration, zone
 
@@ -146,6 +146,7 @@ class Config(Struct, frozen=True):
     name: str
     owner: str | None = None
     handlers: str | None = None
+    consistency: typing.Literal["transaction", "key"] = "transaction"
     subscribe: tuple[str, ...] = ()
     outbox_topics: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()
@@ -223,6 +224,18 @@ class Config(Struct, frozen=True):
     @property
     def has_connector(self) -> bool:
         return self.installs and not self.relays
+
+    @property
+    def by_key(self) -> bool:
+        return self.consistency == "key"
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it has changes that are applied as whole transactions, in commit order."""
+        return self.installs and not self.by_key and any(isinstance(t, TriggerSettings) for t in self.tables.values())
+
+    def partitions_of(self, topic: str) -> int:
+        return 1 if topic == self.changes_topic and not self.by_key else self.topics.partitions
 
     @property
     def can_reconcile(self) -> bool:

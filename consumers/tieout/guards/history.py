@@ -11,7 +11,7 @@ from tieout.config import Config
 from tieout.guards import identity
 from tieout.kafka import sample
 from tieout.kafka.records import decode
-from tieout.model.messages import Change, RawEvent
+from tieout.model.messages import RawEvent, Unreadable
 from tieout.model.retry import wait_until
 from tieout.pg.db import Database
 from tieout.store import beats, changelog, installation, markers, outbox, progress, state
@@ -53,7 +53,7 @@ def _has_last_message(config: Config, source: Database, marker: Marker, end: int
     """Whether the source has the last message that it wrote between a marker and its restart."""
     last = None
     for records in sample.read(config, {(marker.topic, marker.partition): range(marker.offset + 1, end)}):
-        sent = [m for m in decode(records) if isinstance(m, Change | RawEvent) and m.event_id and m.kind != "marker"]
+        sent = [m for m in decode(records) if not isinstance(m, Unreadable) and m.event_id and m.kind != "marker"]
         if not (earlier := [message for message in sent if message.at and message.at < restart]) and sent:
             break
         last = earlier[-1] if earlier else last

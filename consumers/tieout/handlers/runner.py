@@ -57,6 +57,8 @@ def applier_for(direction: Direction, app: App) -> Applier:
     def handle(tx: Transaction, batch: Batch) -> None:
         # Only what the stream brought is a change to a handler; a row that was loaded or repaired is not.
         wanted = app.change_handlers
+        for name in batch.packs.keys() & wanted:
+            batch.open(name)
         tables = [name for name in batch.changes if name in tx.floors and (name in wanted or tx.mode == "release")]
         changes = [
             c for name in tables for c in batch.changes[name] if c.at and (name in wanted or held_as(c.record).is_owed)

@@ -43,6 +43,7 @@ class Reader:
         self._topics: list[str] = []
         self._continuity = Continuity()
         self._before_placing: dict[Partition, int] = {}
+        self._held_back: set[Partition] = set()
 
     def subscribe(self, topics: list[str]) -> None:
         if topics != self._topics:
@@ -91,7 +92,15 @@ class Reader:
             else:
                 self.placed, self._before_placing = True, self._positions()  # a seek does not reset them
                 self._continuity.restart(offsets)
+                self._held_back = set()
                 return
+
+    def hold_back(self, partitions: set[Partition]) -> None:
+        """Read all but these, until the next call."""
+        if self.placed and partitions != self._held_back:
+            self._consumer.pause([TopicPartition(*at) for at in partitions - self._held_back])
+            self._consumer.resume([TopicPartition(*at) for at in self._held_back - partitions])
+            self._held_back = partitions
 
     def idle(self, seconds: float) -> None:
         """Keep our place in the group without reading."""

@@ -1,6 +1,7 @@
 """Decodes records by their topic. Any bytes give a message, if only an `Unreadable`."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -8,15 +9,19 @@ from uuid import UUID
 
 import msgspec
 
-from tieout.model import flaws
+from tieout.model import flaws, packs
 from tieout.model.errors import BadMessage
 from tieout.model.messages import (
+    ORDERED,
     STREAMS,
     Change,
+    Commit,
     Message,
+    Pack,
     RawEvent,
     Record,
     Route,
+    StoredRecord,
     Unreadable,
 )
 
@@ -26,6 +31,7 @@ decode_change = msgspec.json.Decoder(Change).decode
 _id_and_time = msgspec.json.Decoder(tuple[UUID, datetime]).decode
 _route = msgspec.json.Decoder(Route).decode
 _NO_ROUTE = Route()
+_SOURCE = re.compile(rb'ts_ms=(\d+).*?,sequence=\[(?:null|"(\d+)"),"(\d+)"]')
 _MALFORMED = (msgspec.DecodeError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -38,7 +44,7 @@ def decode(records: Sequence[Record], others: Decoders | None = None) -> list[Me
             if others and topic in others:
                 message = others[topic](record)
             else:
-                message = _event(record) if topic.endswith(".events") else decode_change(record.value())  # type: ignore[arg-type]
+                message = _event(record) if topic.endswith(".events") else _change(record)
             if type(message) is RawEvent and "\0" in message.aggregate + message.key + message.type:
                 raise ValueError("its aggregate, key or type holds a NUL")
         except _MALFORMED as error:
@@ -53,6 +59,40 @@ def decode(records: Sequence[Record], others: Decoders | None = None) -> list[Me
             message.record = record
         messages.append(message)
     return messages
+
+
+def opened(pack: Pack) -> Sequence[Message]:
+    changes = packs.changes_of(pack)
+    return changes if pack.is_plain else decode(list(map(packs.own_record, changes)))
+
+
+def _change(record: Record) -> Change | Pack:
+    value = record.value() or b""
+    if value.startswith(packs.START):
+        return packs.read(value)
+    if value[:1].isdigit() and record.key() == ORDERED:
+        if ("kind", b"END") in (record.headers() or ()):
+            return Change(1, "end", position=int(value.partition(b":")[2]))
+        return Change(1, "begin")
+    return decode_change(value)
+
+
+def end_record(topic: str, position: int) -> StoredRecord:
+    """As the connector writes it after a transaction."""
+    return StoredRecord(topic, ORDERED, b"0:%d" % position, [("kind", b"END")])
+
+
+def with_commit(event: Record, commit: Commit) -> StoredRecord:
+    """With as much of the connector's `source` header as we read."""
+    source = b'Struct{ts_ms=%d,sequence=[null,"%d"]}' % (commit.millis, commit.after)
+    return StoredRecord(event.topic(), event.key(), event.value(), [*(event.headers() or ()), ("source", source)])
+
+
+def _commit(source: bytes | None) -> Commit | None:
+    """`sequence` has the positions of the last commit before the event's transaction, and of the event itself."""
+    if not (source and (found := _SOURCE.search(source))):
+        return None
+    return Commit(max(int(found[2] or 0), int(found[3])), int(found[1]))
 
 
 def _event(record: Record) -> RawEvent | Change:
@@ -70,9 +110,8 @@ def _event(record: Record) -> RawEvent | Change:
         flaw = f"Its {headers['flaw'].decode()}. Emit it again as it should be, and discard this"
         aggregate, key, type = map(flaws.spelled, (aggregate, key, type))
         route = route and flaws.in_json(route.decode()).encode()
-    return RawEvent(
-        event_id, aggregate, key, type, payload, at, parent, record, flaw, kind, _route(route) if route else _NO_ROUTE
-    )
+    routed, commit = _route(route) if route else _NO_ROUTE, _commit(headers.get("source"))
+    return RawEvent(event_id, aggregate, key, type, payload, at, parent, record, flaw, kind, routed, commit)
 
 
 @functools.lru_cache(maxsize=4096)

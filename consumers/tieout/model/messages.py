@@ -16,6 +16,7 @@ Partition = tuple[str, int]
 Key = tuple[str, ...]  # a row's key, as PostgreSQL text literals
 
 _HEADERS = ("id", "v", "kind", "aggregate", "type", "seq", "at", "traceparent", "route")
+ORDERED = b"commits"  # the Kafka key of all that must stay in commit order
 NO_IMAGE = msgspec.Raw(b"null")
 _encode = msgspec.json.Encoder().encode
 _image = msgspec.json.Decoder(dict[str, str | None] | None)
@@ -157,6 +158,13 @@ class Route(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 STREAMS = {"event": "aggregate", "command": "receiver", "reply": "replies", "call": "sink"}
 
 
+class Commit(NamedTuple):
+    """When a transaction of the source committed."""
+
+    after: int  # it is the first commit past this position in the source's log
+    millis: int  # by the source's clock
+
+
 class RawEvent(msgspec.Struct, gc=False):
     """An event, a command or a reply, whose payload is still bytes: only its handler says what type it has."""
 
@@ -171,6 +179,7 @@ class RawEvent(msgspec.Struct, gc=False):
     flaw: str | None = None  # why no handler can be given it
     kind: str = "event"
     route: Route = Route()
+    commit: Commit | None = None  # of its transaction, where the replica must have that first
 
     @property
     def stream(self) -> str:
@@ -205,7 +214,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     """
 
     v: Literal[1]
-    kind: Literal["change", "truncate", "oversize", "uncaptured", "marker"]
+    kind: Literal["change", "truncate", "oversize", "uncaptured", "marker", "begin", "end"]
     table: str = ""
     key: tuple[str, ...] = ()  # PostgreSQL text literals
     version: int = 0
@@ -220,6 +229,8 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     record: Any = None
     origin: Origin | None = None  # only a change from a binlog has one
     moved: bool = False  # it is the delete or the create of a key change, and the other has the same position
+    position: int = 0  # of an "end": where its transaction committed in the source's log
+    packed: bool = False  # its record is a pack, which has other changes too
 
     @property
     def image(self) -> dict[str, str | None] | None:
@@ -233,6 +244,32 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     @property
     def ordering_key(self) -> str:
         return key_text(self.key)
+
+
+class Pack(msgspec.Struct, gc=False, rename={"event_id": "id"}):
+    """Changes that one statement made to one table. `model/packs.py` opens it."""
+
+    v: Literal[2]
+    kind: Literal["pack", "truncate", "oversize", "uncaptured"]
+    table: str
+    version: int  # of its first row. Each next row's is one higher
+    event_id: UUID  # of its first row. Each row's ends with its place
+    at: datetime
+    columns: tuple[str, ...] = ()
+    keys: list[tuple[str | None, ...] | None] = []
+    rows: list[str | None] = []  # row literals. None is a delete, and an empty one was too large
+    traceparent: str | None = None
+    edit: Edit | None = None
+    record: Any = None
+    is_plain: bool = False  # no row needs a closer look
+
+    @property
+    def stream(self) -> str:
+        return table_stream(self.table)
+
+    @property
+    def ordering_key(self) -> str:
+        return key_text([part or "" for part in self.keys[0] or ()]) if self.keys else ""
 
 
 class Unreadable(msgspec.Struct):
@@ -249,7 +286,7 @@ class Unreadable(msgspec.Struct):
         forget_frames(self.error)
 
 
-Message = RawEvent | Change | Unreadable
+Message = RawEvent | Change | Pack | Unreadable
 
 
 @functools.lru_cache(maxsize=1024)

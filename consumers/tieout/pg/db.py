@@ -22,7 +22,7 @@ from tieout.pg.connection import Connection
 
 T = TypeVar("T")
 
-# Text literals must mean the same everywhere. outbox_sql/changelog.sql pins the same on the capture function.
+# Text literals must mean the same everywhere. outbox_sql/triggers.sql pins the same on the capture functions.
 _PINNED = {
     "DateStyle": "ISO, YMD",
     "IntervalStyle": "postgres",

@@ -8,8 +8,13 @@ from tieout.pg.db import literal, quote
 
 
 def render(package: str, file: str, **variables: str) -> str:
-    """The file with psql's :"name" and :'name' filled in, and without its backslash commands."""
-    script = re.sub(r"^\\.*\n", "", resources.files(package).joinpath(file).read_text(encoding="utf-8"), flags=re.M)
+    """The file and those that it includes, with psql's :"name" and :'name' filled in, and no backslash commands."""
+
+    def read(name: str) -> str:
+        text = resources.files(package).joinpath(name).read_text(encoding="utf-8")
+        return re.sub(r"^\\(?:ir (.*)|.*)\n", lambda found: read(found[1]) if found[1] else "", text, flags=re.M)
+
+    script = read(file)
     variable = rf""":(["'])({"|".join(variables)})\1"""
     return re.sub(variable, lambda found: (quote if found[1] == '"' else literal)(variables[found[2]]), script)
 

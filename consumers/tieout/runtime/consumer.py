@@ -6,10 +6,12 @@ failure or rebalance throws away what was read ahead, and reading resumes from t
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 from tieout.apply.batch import Batch
@@ -21,11 +23,12 @@ from tieout.kafka.cluster import Cluster
 from tieout.kafka.reader import Reader
 from tieout.kafka.records import Decoders, decode
 from tieout.model.errors import ConfigError, Halt, StandingHalt, forget_frames
-from tieout.model.messages import STREAMS, Message, Partition, RawEvent
+from tieout.model.messages import STREAMS, Change, Pack, Partition
 from tieout.model.retry import is_outage, waiting_out_outages
 from tieout.pg.db import source_of
 from tieout.pipeline import fence, inputs
 from tieout.pipeline.direction import Direction
+from tieout.runtime.intake import Intake
 from tieout.store import changelog, progress, state
 from tieout.store.progress import Step
 from tieout.telemetry import metrics
@@ -35,11 +38,12 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 10_000
-_BACKLOG_RECORDS = 300  # After a read of this many records, the next read runs beside the write.
+_BACKLOG_ROWS = 300  # After a read of this many rows or events, the next read runs beside the write.
 _BATCH_BYTES = 5_000_000
 _ENVELOPE_BATCH_BYTES = 12_000_000  # most of an envelope is its schema, which is never copied
 _BATCH_SECONDS = 0.5  # handlers get as many messages a batch as they can do in about this long
 _QUIET_SECONDS = 2
+_GATE_SECONDS = 0.005  # how often we ask whether another consumer has applied what our events wait for
 _LONG_WRITE_SECONDS = 10  # past this, we poll while we wait, so as not to hold up the group
 
 
@@ -59,7 +63,7 @@ class Consumer:
         self._cluster = Cluster(config)
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] | None = None
-        self._ahead: list[Message] = []
+        self._ahead = Intake(config, [])
         self._backlog = False
         self._positions: dict[Partition, int] = {}
         self._replicas: object = None
@@ -102,23 +106,25 @@ class Consumer:
 
     def _apply_then_commit_offsets(self, batch: Batch) -> None:
         """The order that everything rests on. A crash between the two leaves Kafka behind, which is harmless."""
-        for part in batch.parts(lambda pointer: changelog.oversize(self._source, pointer) if self._source else None):
-            trace = self._tracer.batch(part.messages)
-            try:
-                self._applier.apply(part, trace)  # 1. rows, inbox and progress commit together in the database
-            except BaseException as error:
-                trace.end(error)
-                raise
-            trace.committing_offsets()
-            self._reader.commit(part.ends(), trace.end)  # 2. and only then, the offsets
+        trace = self._tracer.batch(batch.messages)
+        try:
+            self._applier.apply(batch, self._fetch, trace)  # 1. rows, inbox and progress commit together
+        except BaseException as error:
+            trace.end(error)
+            raise
+        trace.committing_offsets()
+        self._reader.commit(batch.ends(), trace.end)  # 2. and only then, the offsets
+
+    def _fetch(self, pointer: Change) -> bytes | None:
+        return changelog.oversize(self._source, pointer) if self._source else None
 
     def _write(self, batch: Batch, handled: int) -> None:
         began = time.monotonic()
         try:
             self._apply_then_commit_offsets(batch)
         except MessageHalt as halt:
-            with contextlib.suppress(StopIteration, progress.Moved):  # it lay in a later part: the earlier are in
-                if (sound := batch.before(halt.message)).messages:
+            with contextlib.suppress(StopIteration, progress.Moved):
+                if (sound := batch.before(halt.message)).items:
                     self._write(sound, 0)
             raise
         except Exception:
@@ -162,10 +168,12 @@ class Consumer:
             self._read()
         batch, handled = self._take()
         self._finish_writing()
+        if self._ahead.is_waiting and not batch.items:
+            self._ahead.learn(self._in_writer(lambda: progress.read(self._applier.db)))
         if self._releaser.due():
             if self._follow(self._in_writer(self._tend)):
                 return
-            if not batch.messages and self._reader.placed:
+            if not batch.items and self._reader.placed:
                 batch.steps = self._empty_steps()
         if not batch.steps and self._reader.placed and time.monotonic() - self._placed_at > _QUIET_SECONDS:
             self.waiting = False  # nothing has come to be written, and nothing has failed
@@ -175,8 +183,11 @@ class Consumer:
 
     def _read(self) -> None:
         size = _ENVELOPE_BATCH_BYTES if self._decoders else _BATCH_BYTES
-        records = self._reader.read(_BATCH_RECORDS, size, 0 if self._writing else 0.1)
-        self._ahead, self._backlog = decode(records, self._decoders), len(records) >= _BACKLOG_RECORDS
+        self._reader.hold_back(self._ahead.crowded)
+        patience = 0 if self._writing else _GATE_SECONDS if self._ahead.is_waiting else 0.1
+        messages = decode(self._reader.read(_BATCH_RECORDS, size, patience), self._decoders)
+        self._backlog = sum(len(one.rows) if type(one) is Pack else 1 for one in messages) >= _BACKLOG_ROWS
+        self._ahead.add(messages)
 
     def _empty_steps(self) -> list[Step]:
         """Past offsets that hold no record. Without markers, nothing else would take a foreign topic to its end."""
@@ -205,19 +216,12 @@ class Consumer:
 
     def _take(self) -> tuple[Batch, int]:
         """As much of what was read as the handlers can do in good time, and how many messages of it they get."""
-        end, handled = len(self._ahead), 0
-        if self._app.has_handlers:
-            for place, message in enumerate(self._ahead):
-                if type(message) is RawEvent or getattr(message, "table", None) in self._app.change_handlers:
-                    if handled == self._handler_limit:
-                        end = place
-                        break
-                    handled += 1
-        messages, self._ahead = self._ahead[:end], self._ahead[end:]
-        return Batch(messages, dict(self._positions)).prepare(self.direction, self._applier.replicas), handled
+        app = self._app
+        items, handled = self._ahead.take(self._handler_limit if app.has_handlers else math.inf, app.change_handlers)
+        return Batch(items, dict(self._positions)).prepare(self.direction, self._applier.replicas), handled
 
     def _place(self) -> None:
-        self._ahead, self._placed_at = [], time.monotonic()
+        self._ahead, self._placed_at = Intake(self.config, []), time.monotonic()
         self._follow(self._in_writer(self._inputs))
         if not self._reader.assigned:
             self._in_writer(self._announce)
@@ -226,14 +230,16 @@ class Consumer:
             return
         generation, partitions = self._reader.generation, set(self._reader.assigned)
 
-        def positions() -> dict[Partition, int]:
+        def take_over() -> list[progress.Progress]:
             self._announce()
             rows = progress.take_over(self._applier.db, partitions)
             inputs.verify(self.direction, self._cluster, self._applier.db)
             self._require_one_target()
-            return {(row.topic, row.partition): row.next_offset for row in rows}
+            return rows
 
-        self._positions = self._in_writer(positions)
+        rows = self._in_writer(take_over)
+        self._positions = {(row.topic, row.partition): row.next_offset for row in rows}
+        self._ahead = Intake(self.config, rows, partial(fence.ends_of, self.config, [self.config.changes_topic]))
         if self._reader.generation == generation:
             self._reader.place(self._positions)
 

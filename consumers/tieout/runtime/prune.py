@@ -26,7 +26,7 @@ def prune(config: Config, source: Database | None, target: Database | None, stop
         drain(lambda: changelog.prune_commits(source, config))
         drain(lambda: changelog.prune_changelog(source, config, duration(keep.changelog)))
         drain(lambda: outbox.prune(source, duration(keep.outbox), archive=keep.archive_outbox))
-    if target and (reached := progress.source_time(target)):
+    if target and (reached := progress.reached(target)):
         # The horizon is in source time: behind the stream, and behind any event that the outbox could send again.
         before = reached - duration(keep.inbox)
         if source and (oldest := outbox.oldest(source, among=1000)):

@@ -7,14 +7,14 @@ import msgspec
 
 from tieout.model.messages import Change, RawEvent, Record, StoredRecord
 from tieout.pg.db import Database
-from tieout.store.held import RAW_COLUMNS, raw_columns, stored_record
+from tieout.store.held import RAW_COLUMNS, raw_columns, record_of, stored_record
 
 _REWRITTEN_AT_ONCE = 200
 
 
 def add(db: Database, messages: Sequence[RawEvent | Change]) -> None:
     rows = [
-        (message.event_id, message.stream, message.at, *raw_columns(message.record))
+        (message.event_id, message.stream, message.at, *raw_columns(record_of(message)))
         for message in messages
         if message.record
     ]

@@ -8,7 +8,7 @@ from tieout.pg.arrays import arrays
 from tieout.pg.db import Database, quote
 from tieout.store.accounts import PRUNED_AT_ONCE
 
-_LEAP = 10**9  # A timeline that was given up cannot have got this much further.
+_LEAP = 4096 * 10**9  # A timeline that was given up cannot have got this much further.
 
 
 def fence(source: Database) -> int:

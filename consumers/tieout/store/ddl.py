@@ -1,5 +1,7 @@
 """Installs and removes what outbox_sql/ puts in the source."""
 
+import hashlib
+
 import psycopg
 
 from tieout.config import Config
@@ -84,8 +86,15 @@ def capture_call(config: Config, name: str, settings: Settings, shape: Shape, ke
         names(key),
         "null" if kept is None else names(kept),
         *(() if own is None else (names(own), literal(config.partner.state_schema))),
+        *["by_key => true"] * config.by_key,
     ]
     return f"call {quote(config.capture_schema)}.capture_table({', '.join(arguments)});\n"
+
+
+def row_function(config: Config, name: str) -> str:
+    """As capture_table names it."""
+    digest = hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()
+    return quote(config.trigger_schema, f"capture_{digest[:16]}_row")
 
 
 def release_call(config: Config, source: str) -> str:

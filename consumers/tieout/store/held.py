@@ -10,6 +10,7 @@ import msgspec
 
 from tieout.model.errors import redact
 from tieout.model.messages import NOT_HELD, Change, HeldAs, Message, RawEvent, Record, StoredRecord, held_as, key_text
+from tieout.model.packs import own_record
 from tieout.pg.arrays import array
 from tieout.pg.db import Database
 from tieout.store import inbox
@@ -42,11 +43,11 @@ class Group(msgspec.Struct):
 
 
 def record_of(message: Message) -> Record:
-    """The record that a message came in. A row that was read from the table gets one that decodes to it."""
+    """The record that a message came in. A row of a pack, or one that was read from the table, gets its own."""
+    if isinstance(message, Change) and (message.packed or message.record is None):
+        return own_record(message)
     record: Record | None = message.record
-    if record or not isinstance(message, Change):
-        return record or StoredRecord("", None, None)
-    return StoredRecord("", None, msgspec.json.encode(message))
+    return StoredRecord("", None, None) if record is None else record
 
 
 def line_key(key: str) -> str:

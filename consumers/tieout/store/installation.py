@@ -20,6 +20,8 @@ class Captured(msgspec.Struct):
     key: tuple[str, ...] | None = None
     kept: list[str] | None = None  # the only columns that are sent
     own: list[str] | None = None  # the columns that this side owns, in a two-way table
+    by_key: bool | None = None  # None for the triggers of format 2
+    is_outdated: bool | None = None  # they would be faster if they were made again
 
     def sends(self, settings: Settings, shape: Shape, key: tuple[str, ...]) -> bool:
         """Whether the triggers send just what a table with these settings should."""
@@ -58,6 +60,7 @@ def captured(db: Database) -> list[Captured]:
     return db.structs(
         Captured,
         """select coalesce(table_name, '') as table_name, firing, storage, key, kept, to_json(t) -> 'own' as own,
+                  to_json(t) -> 'by_key' as by_key, to_json(t) -> 'is_outdated' as is_outdated,
                   case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
            from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
     )
@@ -88,6 +91,14 @@ def health(db: Database) -> Health | None:
 
 def next_version(db: Database) -> int:
     return int(db.value("select nextval($1)", quote(db.schema, "versions"))) if db.exists() else 0
+
+
+def log_position(db: Database) -> tuple[int, int]:
+    """Where the log ends, and the time in milliseconds. Taking an xid makes the next answer a higher one."""
+    select = """select (pg_current_wal_insert_lsn() - '0/0')::bigint,
+                       (extract(epoch from clock_timestamp()) * 1000)::bigint, pg_current_xact_id()"""
+    position, millis, _ = db.rows(select)[0]
+    return position, millis
 
 
 def login(db: Database) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from tieout.model.messages import NO_IMAGE, Change, log_version
 from tieout.pg.arrays import array, arrays, unnest
 from tieout.pg.db import Database
-from tieout.store import log_order
+from tieout.store import layouts, log_order
 from tieout.store.changelog import ChangePage
 
 Entry = tuple[int | None, UUID | None, str | None]  # version, event_id and image; all None for an unknown key
@@ -155,19 +155,23 @@ class Ledger:
         """Faster than `claim`, and fails unless every key is new."""
         db.run(f"insert into {self.name} {self._incoming()}", *parameters)
 
-    def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
-        """Record the changes that pass the guard, and return them. No two changes may have the same key text."""
-        keys, width, stamps, incoming = ", ".join(self.keys), len(self.keys), self._stamps(), self._incoming()
+    def merge(self, db: Database, parameters: list[str], guard: Guard) -> int:
+        """Record the changes that pass the guard, and count them. No two may have the same key text."""
+        keys, incoming = ", ".join(self.keys), self._incoming()
         respell = "".join(f"{key} = s.{key}, " for key in self.keys if self.loose)
         if self.loose:
             incoming = f"select distinct on ({keys}) * from ({incoming}) as s order by {keys}, version desc"
-        written = db.run(
+        return db.run(
             f"""merge into {self.name} l using ({incoming}) as s on {self.same_key}
                 when matched and ({guard.value}) then
                     update set {respell}version = s.version, event_id = s.event_id, image = s.image
                 when not matched then insert values (s.*)""",
             *parameters,
         ).rowcount
+
+    def claim(self, db: Database, changes: list[Change], parameters: list[str], guard: Guard) -> list[Change]:
+        """`merge`, and return the changes that passed."""
+        written, width, stamps = self.merge(db, parameters, guard), len(self.keys), self._stamps()
         if written in (0, len(changes)):
             return changes if written else []
         places = db.value(
@@ -193,7 +197,8 @@ class Ledger:
 
     def entries(self, db: Database, keys: Sequence[Sequence[str]], *, images: bool = True) -> list[Entry]:
         columns = f"to_json(l.version), l.event_id, {'l.image' if images else 'null'}"
-        return db.rows(self._lookup(columns), *self.key_arrays(keys))
+        found = db.rows(self._lookup(columns), *self.key_arrays(keys))
+        return _with_json(db, found) if images else found
 
     def spellings(self, db: Database, keys: Sequence[Sequence[str]]) -> list[Spelling]:
         literals = f"array[{', '.join(f'concat(s.{key})' for key in self.keys)}]"
@@ -241,5 +246,10 @@ class Ledger:
             Change(
                 1, "change", table, tuple(key), version, event_id, msgspec.Raw(image.encode()) if image else NO_IMAGE
             )
-            for key, version, event_id, image in found
+            for key, version, event_id, image in _with_json(db, found)
         ]
+
+
+def _with_json(db: Database, rows: list[Any]) -> list[Any]:
+    """Each row ends with an image."""
+    return [(*row[:-1], image) for row, image in zip(rows, layouts.as_json(db, [row[-1] for row in rows]), strict=True)]

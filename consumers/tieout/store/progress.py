@@ -26,6 +26,7 @@ class Progress(msgspec.Struct):
     fence_at: datetime | None
     version: int
     reached_at: datetime | None
+    position: int
 
 
 class Step(msgspec.Struct):
@@ -39,6 +40,7 @@ class Step(msgspec.Struct):
     fence_at: datetime | None = None
     version: int = 0
     reached_at: datetime | None = None
+    position: int = 0
 
 
 class Moved(Outage):
@@ -75,12 +77,14 @@ def advance(db: Database, steps: Sequence[Step]) -> None:
     moved = db.run(
         """update @.progress p
            set next_offset = s.finish, fence = greatest(p.fence, s.fence), fence_at = greatest(p.fence_at, s.fence_at),
-               version = greatest(p.version, s.version), reached_at = coalesce(s.reached_at, p.reached_at)
+               version = greatest(p.version, s.version), position = greatest(p.position, s.position),
+               reached_at = greatest(coalesce(s.reached_at, p.reached_at),
+                                     case when s.position > 0 then p.reached_at end)
            from unnest($1::text[], $2::int[], $3::bigint[], $4::bigint[], $5::bigint[], $6::timestamptz[],
-                       $7::bigint[], $8::timestamptz[])
-                as s (topic, partition, start, finish, fence, fence_at, version, reached_at)
+                       $7::bigint[], $8::timestamptz[], $9::bigint[])
+                as s (topic, partition, start, finish, fence, fence_at, version, reached_at, position)
            where (p.topic, p.partition, p.next_offset) = (s.topic, s.partition, s.start)""",
-        *arrays([msgspec.structs.astuple(step) for step in steps], 8),
+        *arrays([msgspec.structs.astuple(step) for step in steps], 9),
     )
     if moved.rowcount != len(steps):
         raise Moved("The target's progress is not where this batch starts, so reading resumes from the target's")
@@ -109,6 +113,16 @@ def take_over(db: Database, partitions: Iterable[Partition]) -> list[Progress]:
     return read(db)
 
 
+def forget_positions(db: Database) -> None:
+    """For a source whose log has begun anew."""
+    db.run("update @.progress set position = 0")
+
+
 def source_time(db: Database) -> datetime | None:
-    """How far the target has got, by the source's clock."""
+    """Where the replicas stand, by the source's clock."""
+    return cast(datetime | None, db.value("select @.source_time()"))
+
+
+def reached(db: Database) -> datetime | None:
+    """How far the target has got in all its topics, by the source's clock."""
     return cast(datetime | None, db.value("select coalesce(min(fence_at), max(reached_at)) from @.progress"))

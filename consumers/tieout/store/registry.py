@@ -13,7 +13,7 @@ from tieout.model.tables import INTEGERS, Column, Table
 from tieout.pg.arrays import array
 from tieout.pg.create import collate
 from tieout.pg.db import Database
-from tieout.store import polls, verdicts
+from tieout.store import layouts, polls, verdicts
 from tieout.store.ledger import Ledger
 
 # How each state is stored. `loaded` outlasts LOSE_CAPTURE, so a new kind of capture need not load the table again.
@@ -55,6 +55,7 @@ class Replica(msgspec.Struct, dict=True, rename=_STORED_AS):
     load_run: int | None = None
     left_out: list[str] | None = None
     counted_writes: int | None = None
+    has_layout: bool = False
 
     @property
     def lacking(self) -> list[str]:
@@ -192,6 +193,7 @@ def save(db: Database, table: Table, old: Replica | None, load_version: int = 0)
             db.run("update @.tables set left_out = null where name = $1", table.name)
         if key_types != old.key_types:
             Ledger(old.id, key_types, table.settings.version_type).retype(db)
+        add_layout(db, table)
         return
     db.run("delete from @.tables where name = $1", table.name)
     table_id = db.value(
@@ -202,6 +204,13 @@ def save(db: Database, table: Table, old: Replica | None, load_version: int = 0)
         old.revision + 1 if old else 1,
     )
     Ledger(table_id, key_types, table.settings.version_type).create(db)
+    add_layout(db, table)
+
+
+def add_layout(db: Database, table: Table) -> None:
+    usable = table.settings.installs and layouts.add(db, table.source.names)
+    update = "update @.tables set has_layout = $2, revision = revision + 1 where name = $1 and has_layout <> $2"
+    db.run(update, table.name, usable)
 
 
 def remove(db: Database, replica: Replica) -> None:

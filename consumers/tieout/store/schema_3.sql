@@ -8,6 +8,7 @@ alter table pipeline
 
 alter table tables
     add cause_known boolean,  -- whether the doubt explains why many rows may differ
+    add has_layout boolean not null default false,  -- the type row_... exists for its columns, so packs need no opening
     add load_run bigint,      -- the replica has rows of someone else's, and this run keeps those that get replaced
     add left_out text[],      -- the source's columns that the replica lacked when a person last chose its columns
     add counted_writes bigint;  -- for a replica with no trigger of ours: how many of the server's counted writes are explained
@@ -15,6 +16,21 @@ alter table tables
 alter table halts add retried boolean not null default false;  -- a new consumer or a changed table lifts it
 
 alter table verdicts add touched boolean not null default false;  -- it covered only rows that someone else had written
+
+alter table progress add position bigint not null default 0;  -- of the last whole transaction, in the source's log
+
+-- The replicas of tables that are captured by triggers or from the log have all that committed before this time.
+create function source_time() returns timestamptz language sql stable security definer set search_path = pg_catalog, pg_temp
+return (select case when every(fence_at is not null) then min(greatest(fence_at, reached_at)) end from progress
+        where topic !~ '[.]events$' and topic in (select topic from progress where fence_at is not null));
+grant execute on function source_time to public;
+
+-- Large packs that have been applied or held.
+create table receipts (
+    version bigint primary key,
+    event_id uuid not null,
+    at timestamptz not null default now()
+);
 
 -- Fences that have come through Kafka, and that the source must still remember.
 create table markers (

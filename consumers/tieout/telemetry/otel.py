@@ -20,7 +20,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tieout.model.errors import ConfigError, hide
-from tieout.model.messages import Change, Message, RawEvent
+from tieout.model.messages import Change, Message, Pack, RawEvent
 from tieout.telemetry.traces import UNTRACED, Trace, Tracer
 
 _MOST_WRITERS = 32  # A batch of changes joins the traces of at most this many writers.
@@ -92,7 +92,7 @@ class _BatchTrace(Trace):
         self._tracer, self._common = owner.tracer, owner.attributes
         self._last: dict[int, Span] = {}  # by message: its latest span, under which its commits are shown
         self._offsets_began = 0
-        tables = sorted({message.table for message in messages if isinstance(message, Change)})
+        tables = sorted({message.table for message in messages if isinstance(message, Change | Pack)})
         attributes = {
             **self._operation("process"),
             "messaging.batch.message_count": len(messages),
@@ -100,7 +100,7 @@ class _BatchTrace(Trace):
         }
         self._span = self._tracer.start_span("process batch", Context(), SpanKind.CONSUMER, attributes)
         self._links = 0
-        writers = {m.traceparent: m for m in messages if m.traceparent and isinstance(m, Change)}
+        writers = {m.traceparent: m for m in messages if m.traceparent and isinstance(m, Change | Pack)}
         sampled = [change for parent, change in writers.items() if not parent.endswith(_UNSAMPLED)]
         self._writers = [self._start(change) for change in sampled[:_MOST_WRITERS]]
 

@@ -25,6 +25,7 @@ def back(config: Config) -> Config | None:
     return Config(
         config.partner.name,
         config.owner,
+        consistency=config.consistency,
         source=SourceSection(
             config.target.dsn, relay=connect is None, filtered_publications=config.target.filtered_publications
         ),

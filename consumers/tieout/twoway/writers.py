@@ -13,9 +13,9 @@ from tieout.model.errors import Referenced
 from tieout.model.messages import NO_IMAGE, Change, Key
 from tieout.model.settings import Owners
 from tieout.pg.catalog import qualified
-from tieout.pg.db import literal, quote
+from tieout.pg.db import literal
 from tieout.pipeline.direction import Direction
-from tieout.store import accounts, changelog, conflicts
+from tieout.store import accounts, changelog, conflicts, ddl
 from tieout.store.conflicts import ROW, NewConflict
 from tieout.store.ledger import Entry
 from tieout.store.registry import Replica
@@ -193,15 +193,9 @@ class TwoWayWriter(ReplicaWriter):
 
     def _state_again(self, keys: list[Key]) -> None:
         """Have the other direction's capture send these rows as they are. They cause nothing further."""
-        table = self._table
-
-        def listed(items: list[str] | tuple[str, ...]) -> str:
-            return f"array[{', '.join(map(literal, items))}]::text[]"
-
-        numbers = [str(table.target.column(name).number) for name in table.target_key]
-        arguments = (literal(table.name_across), listed(table.target_key), f"{listed(numbers)}::smallint[]")
-        call = f"capture_shared({', '.join(arguments)}, {listed(list(table.mapping))}, '{{}}', '', 'r', null, t.*)"
-        self.projection.look(self.tx.db, keys, f"{quote(self._partner.trigger_schema)}.{call}", "for update")
+        replica, send = qualified(self._table.target), ddl.row_function(self._partner, self._table.name_across)
+        call = f"{send}({literal(replica)}, 'r', row(t.*)::{replica}, null)"
+        self.projection.look(self.tx.db, keys, call, "for update")
 
 
 def _conflict(

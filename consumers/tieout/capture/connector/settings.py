@@ -69,6 +69,15 @@ def _template(config: Config, file: str) -> dict[str, str]:
     return dict(json.loads(re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], text)))
 
 
+def _first_template(config: Config) -> dict[str, str]:
+    """commits.json adds a BEGIN and an END to each transaction, and to each event the place of its commit."""
+    ours = _template(config, "source.json")
+    if not config.keeps_order:
+        return ours
+    added = _template(config, "commits.json")
+    return ours | added | {name: f"{added[name]},{ours[name]}" for name in ("predicates", "transforms")}
+
+
 def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> dict[str, str]:
     """postgres.json, streaming from our own slot, with the first connector's way of passing markers on."""
 
@@ -111,7 +120,7 @@ def settings(
     config: Config, login: Mapping[str, str], wal: Sequence[tuple[Settings, Shape]] | None = None
 ) -> dict[str, str]:
     """`login` is how we reach the source, in libpq's words. The connector does the same unless told otherwise."""
-    ours = _template(config, "source.json") if wal is None else _wal_template(config, wal)
+    ours = _first_template(config) if wal is None else _wal_template(config, wal)
     ours |= {f"database.{name}": login[key] for key, name in _FROM_DSN.items() if key in login}
     for name, value in (config.connect.config if config.connect else {}).items():
         text = str(value).lower() if isinstance(value, bool) else str(value)

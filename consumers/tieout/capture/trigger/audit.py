@@ -6,6 +6,7 @@ notices, and only rows that it has accounted for are ever pruned.
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from uuid import UUID
 
 import psycopg
@@ -13,14 +14,16 @@ from msgspec import Struct, field
 
 from tieout.apply.applier import Applier
 from tieout.apply.batch import Batch
+from tieout.apply.whole import PART_BYTES, Whole
 from tieout.config import Config
 from tieout.config.kinds import TriggerSettings
 from tieout.kafka.records import decode
 from tieout.model.messages import StoredRecord, table_stream
 from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot
+from tieout.pg.spool import paged
 from tieout.pipeline.direction import Direction
-from tieout.store import accounts, changelog, held, inbox, outbox, registry, state
+from tieout.store import accounts, changelog, held, inbox, outbox, receipts, registry, state
 from tieout.store.registry import Replica
 
 log = logging.getLogger(__name__)
@@ -59,9 +62,8 @@ def find(
         for name, replica in registry.read(target).items()
         if isinstance(replica.spec.settings, TriggerSettings)
     }
-    for changes in changelog.changes(
-        source, since, seen, [name for name, replica in replicas.items() if replica.handled]
-    ):
+    handled = [name for name, replica in replicas.items() if replica.handled]
+    for changes in changelog.changes(source, since, seen, handled, partial(receipts.between, target)):
         if replica := replicas.get(changes.table):
             try:
                 missing.changes += _missing_changes(target, replica, changes)
@@ -126,22 +128,27 @@ def _lost(
 def deliver(config: Config, source: Database, applier: Applier, missing: Missing) -> None:
     """Apply missing messages from the source's own tables, in the order they were written."""
 
-    def apply(records: list[StoredRecord]) -> None:
-        for part in Batch(decode(records)).parts(lambda pointer: changelog.oversize(source, pointer)):
-            applier.transact("heal", lambda tx: applier.write(tx, part))  # noqa: B023  (it is called at once)
+    places = [(xid, version) for version, xid, _ in missing.changes]
 
-    changes = [(xid, version) for version, xid, _ in sorted(missing.changes)]
-    for start in range(0, len(changes), _MESSAGES_PER_BATCH):
-        apply(changelog.change_records(source, config, changes[start : start + _MESSAGES_PER_BATCH]))
+    def pages() -> Iterator[list[StoredRecord]]:
+        records = changelog.change_records(source, config, places)
+        return paged(records, _MESSAGES_PER_BATCH, lambda record: len(record.value() or b""), PART_BYTES)
+
+    def apply(batch: Batch) -> None:
+        applier.transact("heal", lambda tx: applier.write_parts(tx, batch, partial(changelog.oversize, source)))
+
+    if places:  # in one transaction, so that no reader sees half of one of the source's
+        apply(Batch([Whole([], earlier=pages, tables={table for _, _, table in missing.changes})]))
     events = [event_id for _, event_id in sorted(missing.events)]
     for start in range(0, len(events), _MESSAGES_PER_BATCH):
-        apply(outbox.records(source, config, events[start : start + _MESSAGES_PER_BATCH]))
+        apply(Batch(decode(outbox.records(source, config, events[start : start + _MESSAGES_PER_BATCH]))))
 
 
 def record(config: Config, source: Database, target: Database, seen: Snapshot, missing: Missing) -> None:
     for name in missing.unchecked:
         registry.mark_unverified(target, name, "some of its changes have keys that could not be audited")
     state.record_audit(target, seen, len(missing))
+    receipts.prune(target)
     accounts.update(source, config, accounted=state.read(target).audited)
 
 

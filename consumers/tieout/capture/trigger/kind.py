@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 
+from tieout.apply.pack_writer import PackWriter
 from tieout.capture import describe
 from tieout.capture.base import Signature
 from tieout.capture.connector import settings as connector
@@ -39,6 +40,7 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
     name = "trigger"
     settings_type = TriggerSettings
     has_changelog = True
+    writer = PackWriter
 
     def locate(self, source: Database, name: str, settings: TriggerSettings) -> Relation:
         """The table of this name or, if its owner has renamed it, the one that has its triggers."""
@@ -106,7 +108,8 @@ class TriggerCapture(InstalledCapture[TriggerSettings]):
         }
         for table, found in zip(ours, kept, strict=True):
             shape, key = mapping.source_side(table.name, table.settings, table.relation)
-            if not (found and found.sends(table.settings, shape, key)):
+            is_current = found and found.by_key == config.by_key and not found.is_outdated
+            if not (found and is_current and found.sends(table.settings, shape, key)):
                 calls[f"capture {table.name} with triggers"] = ddl.capture_call(
                     config, table.name, table.settings, shape, key
                 )

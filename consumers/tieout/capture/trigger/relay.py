@@ -8,13 +8,15 @@ import itertools
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 
 import msgspec
 
 from tieout.config import Config
 from tieout.kafka.publish import Publisher
+from tieout.kafka.records import end_record, with_commit
 from tieout.model.errors import ConfigError, Outage
-from tieout.model.messages import StoredRecord
+from tieout.model.messages import Commit, StoredRecord
 from tieout.pg.db import Database
 from tieout.pg.snapshots import Snapshot, take_snapshot
 from tieout.store import accounts, beats, changelog, installation, outbox
@@ -79,10 +81,7 @@ class Relay:
     def _publish(self, source: Database, cursor: str, seen: str, done: int) -> int:
         # A cursor from the future means a restore, after which numbers say nothing: all that the tables have goes out.
         wanted = ("true",) if Snapshot(cursor).xmax > Snapshot(seen).xmax else (accounts.BETWEEN, cursor, seen)
-        records = itertools.chain(
-            *(read(source, self._config, *wanted) for read in (changelog.read_changes, outbox.read_events))
-        )
-        rest = itertools.islice(records, done, None)
+        rest = itertools.islice(self._round(source, wanted), done, None)
         while count := self._publisher.publish(itertools.islice(rest, _RECORDS_PER_FLUSH)):
             done += count
             self._unfinished = (cursor, seen, done)
@@ -90,6 +89,20 @@ class Relay:
                 raise Outage("The relay was stopped.")
         self._unfinished = None
         return done
+
+    def _round(self, source: Database, wanted: tuple[str, ...]) -> Iterator[StoredRecord]:
+        """To the consumer, a round is one transaction."""
+        config, last = self._config, None
+        for last in changelog.read_changes(source, config, *wanted):
+            yield last
+        events = outbox.read_events(source, config, *wanted)
+        first = list(itertools.islice(events, 1))
+        if config.keeps_order and (last or first):
+            position, millis = installation.log_position(source)
+            yield end_record(config.changes_topic, position)
+            yield from (with_commit(event, Commit(position - 1, millis)) for event in itertools.chain(first, events))
+        else:
+            yield from itertools.chain(first, events)
 
 
 def _marker(topic: str, partition: int, fields: dict[str, object]) -> StoredRecord:

@@ -48,8 +48,6 @@ def for_installing(source: Database, config: Config, shapes: list[Shape]) -> Ite
         )
     if not here and not slots.may_replicate(source):
         yield f"We may not create a replication slot. Run ALTER ROLE {role_of(source)} REPLICATION, {dba}"
-    if not source.value("select exists (select from pg_available_extensions where name = 'hstore')"):
-        yield f"The {source.side} lacks the hstore extension. Install PostgreSQL's contrib package on its server."
     for role in config.source.emitters if config.source else ():
         if not source.value("select to_regrole($1)", quote(role)):
             yield (
@@ -69,10 +67,10 @@ def of_triggers(source: Database, config: Config, tables: list[SourceTable]) -> 
     for table in tables:
         shape, key = mapping.source_side(table.name, table.settings, table.relation)
         found = installation.triggers_of(table.name, shape, known)
-        if not (found and found.sends(table.settings, shape, key)):
+        if not (found and found.sends(table.settings, shape, key) and found.by_key == config.by_key):
             yield (
-                f"The triggers on {table.name} are missing, or do not send the key "
-                "and columns that tieout.toml asks for. "
+                f"The triggers on {table.name} are missing, or do not have the key, "
+                "columns and consistency that tieout.toml asks for. "
                 f"Run `tieout setup`, or have a DBA apply: {config.command} sql install"
             )
 

@@ -161,6 +161,7 @@ def _leap(config: Config, source: Database, target: Database) -> None:
     rows = progress.read(target)
     beats.leap(source, max((row.version for row in rows), default=0), max((row.fence for row in rows), default=0))
     accounts.forget_transactions(source, config)
+    progress.forget_positions(target)
     state.update(target, audited=0, fenced=None)
 
 

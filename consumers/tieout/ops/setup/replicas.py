@@ -154,6 +154,8 @@ def _sync_one(
     elif current is None or plan != current.spec:
         registry.save(target, plan, old, load_version)
         done.append(f"{'update the replication of' if current else 'start replicating'} {name} into {plan.target}")
+    else:  # an earlier format had none
+        registry.add_layout(target, plan)
     if config.kafka:
         if new_epoch:
             if held.any_of(target, [table_stream(name)]):
