@@ -136,7 +136,8 @@ return case when spec -> 'kept' = 'null' then alias || '.*' else (
     select concat('row(', string_agg(format('%s.%I', alias, name), ', '), ')') from unnest(sent_columns(source, spec)) as name) end;
 
 -- SQL that was written for a table is right for as long as this stays the same. A new column does not change it.
-create or replace function signature(source regclass, spec jsonb) returns text language plpgsql immutable as $$
+create or replace function signature(source regclass, spec jsonb) returns text language plpgsql immutable
+set search_path from current as $$
 begin
     return md5(concat(pg_identify_object_as_address('pg_class'::regclass, source, 0),
                       key_sql(source, spec, 'n'), row_sql(source, spec, 'n')));

@@ -59,7 +59,7 @@ def test_any_delivery_of_any_history_ends_as_the_source_does(p, direct, type, ke
 def test_duplicates_and_stale_changes_are_counted_and_write_nothing(p, direct):
     p.source("create table t (id int primary key, n int)")
     direct.setup("[tables.t]")
-    p.source("insert into t values (1, 1), (2, 1); update t set n = 2 where id = 1")
+    p.source("insert into t values (1, 1); insert into t values (2, 1); update t set n = 2 where id = 1")
     old, other, new = direct.take()
     direct.apply([new, other])
     before = p.target("select xmin from t")

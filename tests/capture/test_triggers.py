@@ -76,9 +76,8 @@ def test_no_schema_change_fails_a_write(p, direct):
     for number, change in enumerate(changes):
         p.source(f"alter table t {change}; insert into t values ('{number}'); update t set a = 'x'")
     p.source("delete from t")
-    with pytest.raises(psycopg.errors.DependentObjectsStillExist):
-        p.source("drop extension hstore")
-    assert p.source.one(f"select count(*) from {p.capture}.changelog") == 7 + 28 + 7
+    assert p.source("select extname from pg_extension") == [("plpgsql",)]
+    assert p.source.one(f"select count(*) from {p.capture}.changes") == 7 + 28 + 7
     p.source("drop table t")
 
 
@@ -87,7 +86,7 @@ def test_a_row_too_large_for_text_is_written_and_reported(p, direct):
     direct.setup("[tables.t]")
     p.source("insert into t values (1, convert_to(repeat(repeat('w', 1000), 540000), 'UTF8'))")
     direct.apply()
-    assert "too large to be captured" in p.target.one(f"select cause from {p.state}.held")
+    assert "a row is too large" in p.target.one(f"select cause from {p.state}.held")
 
 
 def test_an_excluded_column_never_leaves_the_source_even_when_renamed(p, direct):

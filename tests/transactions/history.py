@@ -10,6 +10,10 @@ from tests.transactions.schemas import Schema
 from tests.transactions.scripts import Scripts
 from tests.transactions.tables import SECRET
 
+# The order in which a statement meets rows can decide whether it fails, so statistics must not choose its plan.
+PLANS = "-c enable_indexscan=off -c enable_bitmapscan=off -c enable_hashjoin=off -c enable_mergejoin=off"
+SESSION = {"autocommit": True, "prepare_threshold": None, "options": PLANS}
+
 
 def execute(conn, sql):
     statement, is_copy, rows = sql.partition(" from stdin;\n")
@@ -24,7 +28,7 @@ class History:
     def __init__(self, p, seed):
         self.p, self.seed, rng = p, seed, random.Random(seed)
         self.schema = Schema(rng)
-        self._scripts = Scripts(rng, self.schema)
+        self._scripts = Scripts(rng, self.schema, watched=p.has_kafka)
         self.digests = [
             f"select count(*), sum(hashtextextended(row({columns})::text, 0)) from {table}"
             for table, columns in self.schema.columns.items()
@@ -34,10 +38,7 @@ class History:
 
     def __enter__(self):
         self.p.source(self.schema.script)
-        self._sessions = {
-            name: self.p.source.connect(autocommit=True, prepare_threshold=None)
-            for name in ("writer", "owner", "bystander")
-        }
+        self._sessions = {name: self.p.source.connect(**SESSION) for name in ("writer", "owner", "bystander")}
         self.states.append(self.state(self.p.source))
         return self
 
@@ -92,7 +93,7 @@ class History:
             self._twin(self.schema.script)
         while self._lasting:
             self._twin(self._lasting.pop(0))
-        with contextlib.closing(self._twin.connect(autocommit=True, prepare_threshold=None)) as twin:
+        with contextlib.closing(self._twin.connect(**SESSION)) as twin:
             self._copy_rows(twin)
             try:
                 for sql in statements:

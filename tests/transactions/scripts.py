@@ -16,7 +16,9 @@ SETTINGS = [
 
 
 class Scripts:
-    def __init__(self, rng, schema):
+    def __init__(self, rng, schema, *, watched):
+        """A running consumer halts a table whose excluded column is renamed, so `watched` leaves that out."""
+        self._watched = watched
         self.rng, self.tables, self._writes = rng, schema.tables, Writes(rng)
 
     def draw(self):
@@ -57,7 +59,7 @@ class Scripts:
     def _ddl(self, t):
         if t.layout in ("child", "partition") and self.rng.random() < 0.6:
             return t.join_or_leave()
-        if t.layout != "partition" and t.secret and self.rng.random() < 0.4:
+        if t.layout != "partition" and t.secret and not self._watched and self.rng.random() < 0.4:
             old, t.secret = t.secret, "hidden" if t.secret == "secret" else "secret"
             return f"alter table {t.sql} rename {old} to {t.secret}"
         menu = [

@@ -22,4 +22,4 @@ def test_two_consumers_share_the_changes_and_the_replica_ends_right(p, seed, rel
         assert history.differences() == []
         assert p.target(f"select table_name, key from {p.state}.repairs") == [], "a repair has hidden a loss"
         grown = [end - before[partition] for partition, end in upsets.ends(p).items()]
-        assert len(grown) == 4 and min(grown) > 20
+        assert len(grown) == 4 and min(grown) >= 4  # three packs each, and a marker

@@ -71,6 +71,7 @@ def prepared(p, tables=TABLES, **options):
 def schema(p, db):
     """Every object and grant, without what differs between two pipelines, or tells only the order of creation."""
     dump = subprocess.check_output([system.postgres_bin() / "pg_dump", "--schema-only", db.dsn], text=True)
+    dump = re.sub(r"""(?<="oid": )"?\d+"?|'\d+'(?=::regclass)|tieout\.s\w{12}|\b[0-9a-f]{32}\b""", "…", dump)
     lines = [line for line in dump.replace(p.name, "NAME").splitlines() if line and not re.match(r"--|\\", line)]
     return re.sub(
         r"(?ms)^(CREATE TABLE [^\n]*\n)(.*?)(?=^\))",
@@ -177,3 +178,28 @@ def test_a_dba_upgrades_the_source(release, pipelines):
 
     install(fresh, fresh.cli("sql", "install"), fresh.cli)
     assert_same_schemas(p, fresh)
+
+
+def test_a_change_handler_gets_the_old_backlog_before_the_new_changes_and_hstore_is_freed(release, pipelines):
+    p = pipelines()
+    p.source("create table docs (id int primary key, n int); insert into docs select generate_series(1, 40), 0")
+    p.target("create table heard (at serial, id int, n int)")
+    handlers = """
+    @app.on_change("docs")
+    def hear(change, tx):
+        tx.execute("insert into heard (id, n) values (%(id)s, %(n)s)", change.image)
+    """
+    p.configure("[tables.docs]", handlers=handlers)
+    old = runner(release, p)
+    old("setup")
+    old("run", "--until-idle")
+    p.source("update docs set n = n + 1;" * 100)
+
+    p.configure("[tables.docs]", top='consistency = "key"')
+    assert "could get changes out of order" in p.cli("setup", status=2)
+    p.configure("[tables.docs]").cli("setup")
+    p.source("update docs set n = n + 1;" * 3)
+    p.start(), p.start()
+    p.sync()
+    assert p.target("select distinct array_agg(n order by at) from heard group by id") == [(list(range(1, 104)),)]
+    p.source("create extension hstore")

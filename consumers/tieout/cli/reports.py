@@ -12,7 +12,7 @@ from tieout.model.times import ago, span
 from tieout.ops.recovery.reconciliation import Report
 from tieout.ops.status import disk
 from tieout.ops.status.explain import Explanation, Image, Logged
-from tieout.ops.status.report import Evidence, Status
+from tieout.ops.status.report import Evidence, Status, standing
 from tieout.store.disk_usage import DiskUsage
 from tieout.store.verdicts import Verdict
 
@@ -56,6 +56,8 @@ def _details(now: Status) -> None:
         seconds = max(partition.lag_seconds or 0 for partition in now.partitions)
         if now.heartbeat_age is not None:
             lines.append(("heartbeat", f"{span(now.heartbeat_age)} old"))
+        if stands := standing(now):
+            lines.append(("source time", stands))
         lines.append(("lag", f"{lag:,} records, {span(seconds)}" if now.reachable["kafka"] else "unknown"))
         lines.append(("consumers", now.consumers))
         dead = sum(group.count for group in now.held if group.state == "dead")

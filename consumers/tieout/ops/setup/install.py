@@ -19,6 +19,7 @@ from tieout.model.lifecycle import Transition
 from tieout.model.problems import refuse
 from tieout.ops.recovery import rederive
 from tieout.ops.setup import losses, replicas, teardown, watching
+from tieout.ops.setup.topics import require_handled_in_order
 from tieout.ops.status import disk
 from tieout.pg import catalog
 from tieout.pg.db import Database, source_of, target_of
@@ -120,6 +121,7 @@ class Setup:
             ddl.installed_format(source, config.capture_schema)  # which refuses a newer one
             watch.check_source(direction, source, target)
             inputs.verify(direction, given.cluster, target)
+            require_handled_in_order(config, given.cluster, source, target)
         for capture in direction.captures:
             capture.check(given)
         if target is None:

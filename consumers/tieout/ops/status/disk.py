@@ -68,7 +68,7 @@ def problems(found: DiskUsage, side: str) -> Iterator[Problem]:
 
 
 def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str:
-    """An image is about its row plus its column names; a changelog row adds its envelope."""
+    """The ledger keeps a row as text, by column name until its first change. The changelog adds a message's head."""
     rows = replica = ledger = 0
     for table in tables:
         count, size = catalog.estimate(source, table.relation.shape)
@@ -78,5 +78,5 @@ def estimate(config: Config, source: Database, tables: list[SourceTable]) -> str
     sizes = source.column("select pg_size_pretty(unnest($1::bigint[]))", [replica, ledger, million])
     return (
         f"need about {sizes[0]} for the replicas and {sizes[1]} for the ledger in the {config.sides.target}, "
-        f"and in the {source.side} {sizes[2]} for each million changes, which stay {config.keep.changelog}"
+        f"and in the {source.side} up to {sizes[2]} for each million changes, which stay {config.keep.changelog}"
     )

@@ -25,6 +25,7 @@ from tieout.ops.status.report import (
     Status,
     TableStatus,
     age,
+    exceptions,
     judge_target,
 )
 from tieout.pg.db import Database, source_of, target_of
@@ -185,6 +186,12 @@ class Inspector:
         )
         now.jobs = jobs.read(target)
         judge_target(now, self.config)
+        if fenced := [
+            r for r in replicas.values() if r.spec.settings.installs and self.config.installs and not r.cut_at
+        ]:
+            now.source_time, now.exceptions = progress.source_time(target), exceptions(now, fenced)
+            ordered = [r.name for r in fenced if self.direction.capture_of(r.spec.settings).has_changelog]
+            now.whole_transactions = ordered if self.config.keeps_order else []
         if self.config.kafka:
             evidence.of_sections(now, self.config, replicas, [])
             evidence.of_replicas(now, self.config, sights, touched)

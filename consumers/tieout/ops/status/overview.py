@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tieout.model.errors import counted
 from tieout.model.times import ago, span
-from tieout.ops.status.report import Status
+from tieout.ops.status.report import Status, standing
 from tieout.pg.db import Database
 from tieout.pipeline.direction import Direction
 from tieout.store import registry
@@ -28,6 +28,8 @@ def headline(now: Status) -> Headline:
     facts = []
     if now.heartbeat_age is not None:
         facts.append(f"The stream is at most {span(max(now.heartbeat_age, 1))} behind the source.")
+    if stands := standing(now):
+        facts.append(f"The replica stands at source time {stands}.")
     if polls := now.activity.polls:
         facts.append(f"Polling is at most {span(max(1, *(poll.age for poll in polls)))} behind.")
     if checks := [table.last.at for table in now.tables if table.last]:

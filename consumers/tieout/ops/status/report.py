@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from tieout.config import Config
 from tieout.model.errors import counted
+from tieout.model.messages import table_stream
 from tieout.model.problems import Problem
 from tieout.ops.status.activity import Activity
 from tieout.store import state
@@ -19,6 +20,7 @@ from tieout.store.touches import Touched
 from tieout.store.verdicts import Verdict
 
 SILENT_SECONDS = 60
+_SHOWN = 5
 
 
 class PartitionStatus(Struct):
@@ -82,6 +84,9 @@ class Status(Struct):
     wal_bytes: int | None = None
     holdings: DiskUsage | None = None
     heartbeat_age: float | None = None
+    source_time: datetime | None = None  # the replicas have all that the source had committed by then...
+    exceptions: dict[str, str] = field(default_factory=dict)  # ...except for these tables, each with the reason
+    whole_transactions: list[str] = field(default_factory=list)  # the tables that are applied in commit order
     consumers: int | None = None
     clock_skew: dict[str, float] = field(default_factory=dict)  # seconds that each database is ahead of this machine
     partitions: list[PartitionStatus] = field(default_factory=list)
@@ -116,6 +121,33 @@ def age(now: Status, source_time: datetime | None) -> float | None:
     if source_time is None:
         return None
     return max(0.0, (datetime.now(UTC) - source_time).total_seconds() + now.clock_skew.get("source", 0))
+
+
+def exceptions(now: Status, replicas: Iterable[Replica]) -> dict[str, str]:
+    """The tables that do not stand at the source time, and in which a reader can see part of a transaction."""
+    halted, found = {halt.stream for halt in now.halts}, {}
+    for replica in replicas:
+        stream = table_stream(replica.name)
+        if stream in halted:
+            found[replica.name] = "halted"
+        elif not replica.loaded:
+            found[replica.name] = "loading"
+        elif count := sum(group.count for group in now.held if group.stream == stream):
+            found[replica.name] = f"{counted(count, 'change')} held"
+    return found
+
+
+def standing(now: Status) -> str | None:
+    """Where the replicas stand, in words."""
+    if now.source_time is None:
+        return None
+    listed = [f"{name} ({why})" for name, why in list(now.exceptions.items())[:_SHOWN]]
+    more = len(now.exceptions) - len(listed)
+    apart = f", except for {', '.join(listed)}" * bool(listed) + f" and {more:,} more" * bool(more)
+    how = ""
+    if whole := len(now.whole_transactions):
+        how = ", in whole transactions" + f" for {whole:,} of {len(now.tables):,} tables" * (whole < len(now.tables))
+    return f"{now.source_time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC{how}{apart}"
 
 
 def judge_target(now: Status, config: Config) -> None:
