@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := ccfb55a
 
-.PHONY: demo test test-fast test-outages test-harm test-pg18 test-upgrade test-long test-ops lint chaos bench
+.PHONY: demo test test-fast test-outages test-harm test-transactions test-pg18 test-upgrade test-long test-ops lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/tieout demo
@@ -25,6 +25,9 @@ test-outages: .venv/ready
 test-harm: .venv/ready
 	scripts/need 'test -x /usr/sbin/mariadbd || command -v mariadbd' mariadb-server
 	$(BIN)/pytest -n 3 --dist worksteal tests/harm
+
+test-transactions: .venv/ready
+	$(BIN)/pytest -n 3 --dist worksteal tests/transactions
 
 test-pg18: .venv/ready
 	scripts/need 'test -x /usr/sbin/pgbouncer || command -v pgbouncer' pgbouncer

@@ -33,6 +33,7 @@ ON_EVERY_POSTGRES = (
     "tests/operations/test_setup.py",
     "tests/test_main_job.py",
     "tests/harm/test_dumps.py",
+    "tests/transactions/test_drawn.py",
 )
 
 settings.register_profile(

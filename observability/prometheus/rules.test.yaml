@@ -326,6 +326,8 @@ tests:
       - {series: 'tieout_partition_records_total{pipeline="erp", instance="a", topic="quiet", partition="0"}', values: 0+600x20}
       - {series: 'tieout_partition_records_total{pipeline="erp", instance="a", topic="quiet", partition="1"}', values: 0+6x20}
       - {series: 'tieout_partition_records_total{pipeline="erp", instance="a", topic="single", partition="0"}', values: 0+60000x20}
+      - {series: 'tieout_partition_records_total{pipeline="erp", instance="a", topic="erp.changes", partition="0"}', values: 0+60000x20}
+      - {series: 'tieout_partition_records_total{pipeline="erp", instance="a", topic="erp.changes", partition="1"}', values: 0+6x20}
     alert_rule_test:
       - {eval_time: 10m, alertname: TieoutHotPartition, exp_alerts: []}
       - eval_time: 20m

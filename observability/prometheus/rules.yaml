@@ -170,7 +170,7 @@ groups:
 
       - alert: TieoutHotPartition
         expr: |
-          pipeline_topic_partition:tieout_partition_records:rate5m > 100
+          pipeline_topic_partition:tieout_partition_records:rate5m{topic!~".*[.]changes"} > 100
           and pipeline_topic_partition:tieout_partition_records:rate5m
             > on (pipeline, topic) group_left ()
             0.75 * sum by (pipeline, topic) (pipeline_topic_partition:tieout_partition_records:rate5m)

@@ -34,6 +34,7 @@ _SHARED = (
     *("slot.", "message.", "retriable.", "max.queue.", "offset.", "driver.options", "status.update."),
     *("transforms.markers.", "transforms.heartbeats.", "predicates.isMarker.", "predicates.isHeartbeat."),
 )
+_COMMITS = ("provide.transaction.", "predicates.isCommit.", "transforms.commit")
 # We note a connector's source in this setting. Connect keeps those that it does not know.
 SOURCE_ID = "tieout.source.id"
 _FROM_DSN = {
@@ -70,12 +71,12 @@ def _template(config: Config, file: str) -> dict[str, str]:
 
 
 def _first_template(config: Config) -> dict[str, str]:
-    """commits.json adds a BEGIN and an END to each transaction, and to each event the place of its commit."""
+    """Where nothing is applied in commit order, the BEGIN and END of each transaction would only cost time."""
     ours = _template(config, "source.json")
-    if not config.keeps_order:
+    if config.keeps_order:
         return ours
-    added = _template(config, "commits.json")
-    return ours | added | {name: f"{added[name]},{ours[name]}" for name in ("predicates", "transforms")}
+    lists = {name: re.sub(r"(isCommit|commit\w+),", "", ours[name]) for name in ("predicates", "transforms")}
+    return {name: value for name, value in ours.items() if not name.startswith(_COMMITS)} | lists
 
 
 def _wal_template(config: Config, tables: Sequence[tuple[Settings, Shape]]) -> dict[str, str]:
