@@ -36,7 +36,7 @@ def run(bench):
         read(avro, in_avro, f'[registry]\nurl = "{registry.url}"')
 
         def ours(label, pipeline, topic):
-            speed, _ = measure.consume(pipeline, topic, total)
+            speed, _ = measure.consume(pipeline, topic, total, changes=count)
             workload.check(pipeline)
             return {f"{label}, changes/s": speed}
 

@@ -1,26 +1,27 @@
 """What PostgreSQL can take with no ledger, no Kafka and no decoding: ready-made COPY blocks and a MERGE."""
 
-import json
 import time
+from itertools import islice
 
 from benchmarks import workload
 
 BLOCK = 20_000
 
 
-def copy_blocks(p):
-    """The changelog as COPY text, in blocks that hold each key once."""
-    with p.source.connect() as conn, conn.cursor("changes") as cursor:
-        cursor.execute(f"select payload from {p.capture}.changelog order by version")
-        while payloads := cursor.fetchmany(BLOCK):
-            latest = {
-                int(change["key"][0]): change.get("image") for (text,) in payloads for change in [json.loads(text)]
-            }
-            lines = [
-                "\t".join([*(image[name] for name in workload.NAMES), "f"] if image else [str(key), *["\\N"] * 11, "t"])
-                for key, image in sorted(latest.items())
-            ]
-            yield "\n".join(lines).encode() + b"\n"
+def copy_blocks(db, count):
+    """The bulk history as COPY text, in blocks that hold each key once."""
+    lines = _lines(db, count)
+    while latest := {int(line.partition(b"\t")[0]): line for line in islice(lines, BLOCK)}:
+        yield b"".join(line for _, line in sorted(latest.items()))
+
+
+def _lines(db, count):
+    with db.connect(autocommit=True) as conn:
+        conn.execute(f"create temp table scratch ({workload.COLUMNS})")
+        for statement in workload.history(count, "scratch", workload.BULK):
+            row = f"id, {'null, ' * 11}true" if statement.startswith("delete") else "*, false"
+            with conn.cursor().copy(f"copy ({statement} returning {row}) to stdout") as copy:
+                yield from map(bytes, copy)
 
 
 def rate(p, blocks, count):

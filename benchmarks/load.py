@@ -9,16 +9,12 @@ from benchmarks.peers import debezium
 from tests.support.debezium import postgres
 
 OURS, THEIRS, PIPE = "tieout, rows/s", "Debezium's snapshot into its JDBC sink, rows/s", "a bare COPY pipe, rows/s"
-SNAPSHOT = debezium.FLATTENED | {
-    "snapshot.mode": "initial_only",
-    "snapshot.max.threads": "2",
-    "producer.override.linger.ms": "20",
-}
+SNAPSHOT = debezium.FLATTENED | debezium.LINGERING | {"snapshot.mode": "initial_only", "snapshot.max.threads": "2"}
 
 
 def run(bench):
     rows = bench.size(3_000_000)
-    with debezium.sink(bench) as sink, bench.pipeline() as p:
+    with debezium.sink(bench, counted=True) as sink, bench.pipeline() as p:
         workload.fill(p.source, rows)
         p.configure('[tables.docs]\nreconcile = { every = "never" }').setup()  # the peers compare nothing either
         p.connect.stop()

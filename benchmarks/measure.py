@@ -13,7 +13,7 @@ from tests.support.pipeline import eventually
 from tieout.pg.db import target_of
 from tieout.reconcile import replica_watch
 
-PARTITIONS = 4
+PARTITIONS = 4  # of Debezium's own topics
 
 
 def timed(work, *arguments):
@@ -65,6 +65,35 @@ def rate(done, total):
     return (last - first) / (moved - began) if last > first else last / (moved - called)
 
 
+@contextlib.contextmanager
+def gate(db, changes):
+    """Yields a `rate` in changes a second, for topics whose records need not be one change each.
+
+    The tables are locked until someone first tries to write one. The clock starts then, which leaves out start-up and
+    no change.
+    """
+    tables = db.one("select string_agg(tablename, ', ') from pg_tables where schemaname = 'public'")
+    waiting = """select exists (select from pg_locks
+                                where not granted and mode = 'RowExclusiveLock' and %s = any (pg_blocking_pids(pid)))"""
+    with db.connect() as conn:
+        conn.execute(f"lock table {tables} in share mode")
+
+        def from_first_write(done, total):
+            watch(lambda: db.one(waiting, conn.info.backend_pid))
+            conn.rollback()
+            return changes / timed(rate, done, total)
+
+        yield from_first_write
+
+
+def watch(probe, seconds=60):
+    """Wait for a cheap probe, and return within 10 ms of its turning true."""
+    deadline = time.perf_counter() + seconds
+    while not probe():
+        assert time.perf_counter() < deadline, f"nothing came in {seconds} s"
+        time.sleep(0.01)
+
+
 def reach_kafka(p, topic, count):
     """Wait until the topic has this many records, and return how many it has."""
     cluster = p.cluster
@@ -81,7 +110,7 @@ def flush(p):
 
 
 def backlog(p, kind):
-    """The topic of "changes" or "events" and its length, once it has them all. The connector is left stopped."""
+    """The topic of "changes" or "events" and its number of records, once it has all. The connector is stopped."""
     flush(p)
     p.connect.stop()  # an idle one takes a tenth of a core
     topic, cluster = f"{p.name}.{kind}", p.cluster
@@ -106,19 +135,21 @@ def overlook(p):
     p.target(f"delete from {p.state}.touches")
 
 
-def consume(p, topic, total, consumers=1, env=None):
-    """Apply a topic from its start, until `total` records are done. Returns the rate, and each consumer's peak MB."""
+def consume(p, topic, total, consumers=1, env=None, changes=None):
+    """Apply a topic from its start, until `total` records are done. Returns the rate, and each consumer's peak MB.
+
+    The rate is in records, unless `changes` says how many changes those hold.
+    """
     rewind(p)
     p.target(f"insert into {p.state}.halts values ('pipeline', 'until all have joined', true)")
     processes = [p.start(env=env) for _ in range(consumers)]
     progress = f"select coalesce(sum(next_offset), 0)::bigint from {p.state}.progress where topic = %s"
     try:
-        cluster = p.cluster
-        shares = eventually(lambda: _shares(cluster, p.name, topic, consumers), seconds=30)
-        if max(shares) > PARTITIONS / consumers:
-            print(f"  the {consumers} consumers were given {shares} of the topic's partitions", flush=True)
-        p.target(f"delete from {p.state}.halts")
-        return rate(lambda: p.target.one(progress, topic), total), [peak_megabytes(process) for process in processes]
+        joined(p.cluster, p.name, topic, consumers)
+        with gate(p.target, changes) if changes else contextlib.nullcontext(rate) as clock:
+            p.target(f"delete from {p.state}.halts")
+            speed = clock(lambda: p.target.one(progress, topic), total)
+        return speed, [peak_megabytes(process) for process in processes]
     except AssertionError as error:
         error.add_note(p.logs())
         raise
@@ -129,12 +160,18 @@ def consume(p, topic, total, consumers=1, env=None):
             process.wait()
 
 
-def _shares(cluster, group, topic, consumers):
-    """How many of the topic's partitions each consumer has, or None while the group is still settling."""
-    described = cluster._admin.describe_consumer_groups([group])[group]
-    held = [] if described.exception() else [m.assignment.topic_partitions for m in described.result().members]
-    shares = [sum(partition.topic == topic for partition in each) for each in held]
-    return shares if len(held) == consumers and all(held) and sum(shares) == PARTITIONS else None
+def joined(cluster, group, topic, consumers):
+    """Wait until this many consumers have shared out the topic's partitions."""
+    partitions = cluster.topics([topic])[topic].partitions
+
+    def settled():
+        described = cluster._admin.describe_consumer_groups([group])[group]
+        held = [] if described.exception() else [m.assignment.topic_partitions for m in described.result().members]
+        shares = [sum(partition.topic == topic for partition in each) for each in held]
+        return len(held) == consumers and all(held) and sum(shares) == partitions and shares
+
+    if max(shares := eventually(settled, seconds=30)) > partitions / consumers:
+        print(f"  the {consumers} consumers were given {shares} of the topic's partitions", flush=True)
 
 
 @contextlib.contextmanager

@@ -4,16 +4,18 @@ from benchmarks import measure, workload
 
 
 def run(bench):
-    for count, consumer_counts in ((bench.size(500_000), (1, 2, 4)), (bench.size(5_000_000), (1,))):
+    for usual, top, consumer_counts in ((500_000, "", (1,)), (500_000, workload.BY_KEY, (2, 4)), (5_000_000, "", (1,))):
+        count = bench.size(usual)
+        label = f"{count:,} changes" + " by key" * bool(top)
         with bench.pipeline() as p:
-            workload.capture(p)
+            workload.capture(p, top=top)
             workload.write(p, count)
             topic, total = measure.backlog(p, "changes")
             for consumers in consumer_counts:
-                speed, megabytes = measure.consume(p, topic, total, consumers)
+                speed, megabytes = measure.consume(p, topic, total, consumers, changes=count)
                 workload.check(p)
-                bench.figure(f"{count:,} changes, {consumers} consuming: changes/s", speed)
-                bench.figure(f"{count:,} changes, {consumers} consuming: MB each", max(megabytes))
+                bench.figure(f"{label}, {consumers} consuming: changes/s", speed)
+                bench.figure(f"{label}, {consumers} consuming: MB each", max(megabytes))
             size = "select pg_total_relation_size(%s)"
             segments = (p.stack.brokers[0].folder / "data").glob(f"{topic}-*/*.log")
             disk = {
@@ -24,4 +26,4 @@ def run(bench):
                 "replica": p.target.one(size, "docs"),
             }
             for place, used in disk.items():
-                bench.figure(f"{count:,} changes: {place} on disk, MB", used / 1e6)
+                bench.figure(f"{label}: {place} on disk, MB", used / 1e6)

@@ -7,6 +7,12 @@ SEVENTY = [f"docs{number}" for number in range(70)]
 SHARES = {"traced": 0.9, "one poison change in 1,000": 0.5, "mapped": 0.8, "70 tables": 0.8}
 
 
+def check_mapped(p):
+    workload.check(
+        p, "(select id, number, total::float from docs)", "(select id, doc_no, (amount + vat)::float from docs)"
+    )
+
+
 def run(bench):
     count = bench.size(140_000)
     with bench.pipeline() as p, bench.pipeline() as mapped, bench.pipeline() as many, measure.collector() as traces:
@@ -21,7 +27,7 @@ def run(bench):
             backlogs[pipeline] = measure.backlog(pipeline, "changes")
 
         def speed(pipeline, tables=(), env=None):
-            found, _ = measure.consume(pipeline, *backlogs[pipeline], env=env)
+            found, _ = measure.consume(pipeline, *backlogs[pipeline], env=env, changes=count)
             for table in tables:
                 workload.check(pipeline, table)
             return found
@@ -37,11 +43,7 @@ def run(bench):
 
         def with_mapping():
             found = speed(mapped)
-            workload.check(
-                mapped,
-                "(select id, number, total::float from docs)",
-                "(select id, doc_no, (amount + vat)::float from docs)",
-            )
+            check_mapped(mapped)
             return found
 
         def each():

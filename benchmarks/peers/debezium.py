@@ -32,6 +32,7 @@ FLATTENED = ENVELOPES | {
     "transforms.flatten.type": "io.debezium.transforms.ExtractNewRecordState",
     "transforms.flatten.delete.tombstone.handling.mode": "tombstone",
 }
+LINGERING = {"producer.override.linger.ms": "20"}  # fuller requests, for throughput
 SINK = {
     "connector.class": "io.debezium.connector.jdbc.JdbcSinkConnector",
     "key.converter": "org.apache.kafka.connect.json.JsonConverter",
@@ -74,8 +75,11 @@ def remove(p, connector):
 
 
 @contextlib.contextmanager
-def sink(bench, *, for_latency=False):
-    """A worker that has only the sink, or None if that cannot be had. Its offsets are how we see its progress."""
+def sink(bench, *, for_latency=False, counted=False):
+    """A worker that has only the sink, or None if that cannot be had.
+
+    One that is `counted` commits its offsets often, since they are how we see its progress.
+    """
     try:
         plugin = bench.options.jdbc_sink or jars._fetch(
             f"jdbc-sink-{jars.DEBEZIUM_VERSION}",
@@ -87,7 +91,7 @@ def sink(bench, *, for_latency=False):
         yield None
         return
     with bench.pipeline() as p:
-        worker = Sink(p, plugin, bench.options.sink_heap, for_latency)
+        worker = Sink(p, plugin, bench.options.sink_heap, for_latency, counted)
         try:
             worker.launch()
             worker.learn_schemas(p)
@@ -98,10 +102,10 @@ def sink(bench, *, for_latency=False):
 
 
 class Sink(Worker):
-    def __init__(self, p, plugin, heap, for_latency):
+    def __init__(self, p, plugin, heap, for_latency, counted):
         super().__init__(p.folder, free_port(), p.stack.brokers, "sink")
         self._plugin, self.heap, self._for_latency = plugin.resolve(), heap, for_latency
-        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": 60_000 if for_latency else 100}
+        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": 100 if counted else 60_000}
         self.settings |= {f"{store}.storage.topic": f"{p.name}.{store}" for store in ("config", "offset", "status")}
 
     def plugins(self):
@@ -126,8 +130,11 @@ class Sink(Worker):
         self._key, self._envelope = (json.loads(side)["schema"] for side in (record.key(), record.value()))
 
     @contextlib.contextmanager
-    def writing(self, p, topic, *, flattened, tasks=2):
-        """Write a schemaless topic into `docs` in the target. Yields a function that counts the records done."""
+    def writing(self, p, topic, *, flattened, tasks=2, joined=False):
+        """Write a schemaless topic into `docs` in the target. Yields a function that counts the records done.
+
+        With `joined`, it first waits until every task has its partitions.
+        """
         connect, server = Connect(self.url, f"{p.name}-{secrets.token_hex(2)}"), p.stack.target
         row = next(field for field in self._envelope["fields"] if field["field"] == "after")
         settings = {
@@ -139,7 +146,8 @@ class Sink(Worker):
             "key.converter.schema.content": json.dumps(self._key),
             "value.converter.schema.content": json.dumps(row if flattened else self._envelope),
         }
-        offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": f"connect-{connect.name}"})
+        group = f"connect-{connect.name}"
+        offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": group})
         partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
 
         def done():
@@ -149,6 +157,8 @@ class Sink(Worker):
 
         connect.put(SINK | settings)
         try:
+            if joined:
+                measure.joined(p.cluster, group, topic, tasks)
             yield done
         finally:
             connect.delete()
