@@ -14,6 +14,7 @@ from benchmarks.report import Bench
 from tests.support.stack import running, turn
 
 USUAL = {
+    "end-to-end": "end_to_end:run",
     "backlog": "backlog:run",
     "latency": "latency:run",
     "handlers": "handlers:run",
@@ -22,6 +23,7 @@ USUAL = {
     "reconcile": "reconcile:beside_reladiff",
     "watch": "watch:run",
     "variants": "variants:run",
+    "shapes": "shapes:run",
     "formats": "formats:run",
     "dlq": "handlers:dead_letters",
     "console": "console:pages",
@@ -32,7 +34,12 @@ USUAL = {
     "mariadb": "mariadb:reading",
     "files": "files:snapshot",
 }
-SLOW = {"wide": "wide:run", "scaling": "scaling:run", "reconcile-memory": "reconcile:memory"}
+SLOW = {
+    "wide": "wide:run",
+    "scaling": "scaling:run",
+    "large-transaction": "shapes:large_transaction",
+    "reconcile-memory": "reconcile:memory",
+}
 BENCHMARKS = USUAL | SLOW
 
 
