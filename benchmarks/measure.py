@@ -66,20 +66,23 @@ def rate(done, total):
 
 
 @contextlib.contextmanager
-def gate(db, changes):
+def gate(db, changes, writers=1):
     """Yields a `rate` in changes a second, for topics whose records need not be one change each.
 
-    The tables are locked until someone first tries to write one. The clock starts then, which leaves out start-up and
-    no change.
+    Replicas and ledgers are locked until each writer waits with its first batch. The clock starts then, which leaves
+    out start-up and no write.
     """
-    tables = db.one("select string_agg(tablename, ', ') from pg_tables where schemaname = 'public'")
-    waiting = """select exists (select from pg_locks
-                                where not granted and mode = 'RowExclusiveLock' and %s = any (pg_blocking_pids(pid)))"""
+    tables = db.one(
+        """select string_agg(schemaname || '.' || tablename, ', ') from pg_tables
+           where schemaname = 'public' or tablename ~ '^ledger_'"""
+    )
+    waiting = """select count(*) from pg_locks
+                 where not granted and mode = 'RowExclusiveLock' and %s = any (pg_blocking_pids(pid))"""
     with db.connect() as conn:
         conn.execute(f"lock table {tables} in share mode")
 
         def from_first_write(done, total):
-            watch(lambda: db.one(waiting, conn.info.backend_pid))
+            watch(lambda: db.one(waiting, conn.info.backend_pid) >= writers)
             conn.rollback()
             return changes / timed(rate, done, total)
 
@@ -111,10 +114,13 @@ def flush(p):
 
 def backlog(p, kind):
     """The topic of "changes" or "events" and its number of records, once it has all. The connector is stopped."""
-    flush(p)
-    p.connect.stop()  # an idle one takes a tenth of a core
     topic, cluster = f"{p.name}.{kind}", p.cluster
-    return topic, sum(cluster.ends(cluster.topics([topic]).values()).values())
+    found = cluster.topics([topic]).values()
+    flush(p)
+    if in_commit_order := len(ends := cluster.ends(found)) == 1:
+        flush(p)  # the stop may cut a heartbeat's transaction short, so what is counted must end before that one
+    p.connect.stop()  # an idle one takes a tenth of a core
+    return topic, sum((ends if in_commit_order else cluster.ends(found)).values())
 
 
 def rewind(p):
@@ -146,7 +152,7 @@ def consume(p, topic, total, consumers=1, env=None, changes=None):
     progress = f"select coalesce(sum(next_offset), 0)::bigint from {p.state}.progress where topic = %s"
     try:
         joined(p.cluster, p.name, topic, consumers)
-        with gate(p.target, changes) if changes else contextlib.nullcontext(rate) as clock:
+        with gate(p.target, changes, consumers) if changes else contextlib.nullcontext(rate) as clock:
             p.target(f"delete from {p.state}.halts")
             speed = clock(lambda: p.target.one(progress, topic), total)
         return speed, [peak_megabytes(process) for process in processes]
@@ -160,13 +166,17 @@ def consume(p, topic, total, consumers=1, env=None, changes=None):
             process.wait()
 
 
+def members(cluster, group):
+    described = cluster._admin.describe_consumer_groups([group])[group]
+    return [] if described.exception() else described.result().members
+
+
 def joined(cluster, group, topic, consumers):
     """Wait until this many consumers have shared out the topic's partitions."""
     partitions = cluster.topics([topic])[topic].partitions
 
     def settled():
-        described = cluster._admin.describe_consumer_groups([group])[group]
-        held = [] if described.exception() else [m.assignment.topic_partitions for m in described.result().members]
+        held = [member.assignment.topic_partitions for member in members(cluster, group)]
         shares = [sum(partition.topic == topic for partition in each) for each in held]
         return len(held) == consumers and all(held) and sum(shares) == partitions and shares
 

@@ -133,7 +133,8 @@ class Sink(Worker):
     def writing(self, p, topic, *, flattened, tasks=2, joined=False):
         """Write a schemaless topic into `docs` in the target. Yields a function that counts the records done.
 
-        With `joined`, it first waits until every task has its partitions.
+        It first waits until every task has started, and with `joined` until each has its partitions too. They cannot
+        share those out while one of them waits for a locked table.
         """
         connect, server = Connect(self.url, f"{p.name}-{secrets.token_hex(2)}"), p.stack.target
         row = next(field for field in self._envelope["fields"] if field["field"] == "after")
@@ -146,7 +147,7 @@ class Sink(Worker):
             "key.converter.schema.content": json.dumps(self._key),
             "value.converter.schema.content": json.dumps(row if flattened else self._envelope),
         }
-        group = f"connect-{connect.name}"
+        cluster, group = p.cluster, f"connect-{connect.name}"
         offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": group})
         partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
 
@@ -157,8 +158,9 @@ class Sink(Worker):
 
         connect.put(SINK | settings)
         try:
+            measure.watch(lambda: len(measure.members(cluster, group)) == tasks)
             if joined:
-                measure.joined(p.cluster, group, topic, tasks)
+                measure.joined(cluster, group, topic, tasks)
             yield done
         finally:
             connect.delete()
