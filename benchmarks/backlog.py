@@ -65,7 +65,7 @@ def run(bench):
     bench.target("a consumer's memory, MB", memory, at_most=250)
     if sink:
         best = max(found[SAME], found[FLAT])
-        bench.versus("Backlog, one consumer", "the JDBC sink", one / best, at_least=1.5)
-        bench.versus("Backlog, two by key", "the JDBC sink", two / best, at_least=2.5)
+        bench.versus("Backlog, one consumer", "the JDBC sink", one / best, at_least=1.5, headline=True)
+        bench.versus("Backlog, two by key", "the JDBC sink", two / best, at_least=2.5, headline=True)
         bench.versus("Backlog, envelopes", "the JDBC sink", max(same) / found[SAME], at_least=2)
         bench.versus("Consumer memory", "the sink's worker", found[WORKER] / memory, at_least=4)

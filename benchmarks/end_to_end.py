@@ -49,6 +49,9 @@ class Work:
     def write(self, p):
         workload.write(p, self.count, self.tables, workload.BULK)
 
+    def look(self, p):
+        """Called again and again, while the target catches up."""
+
     def label(self, contender):
         return f"{self.name}: {contender}, {self.unit}"
 
@@ -88,6 +91,7 @@ def run(bench):
         for contender in streamed:
             contender(bench, bulk)  # to warm the workers' JIT
         found = bench.interleave([partial(contender, bench, bulk) for contender in (*streamed, natively)])
+    audited(bench, pgbench)  # bulk sends too few records to warm the worker for these
     found |= bench.interleave([partial(contender, bench, pgbench) for contender in (audited, natively)])
     for title, work, peer, at_least in (
         ("Bulk, end to end", bulk, DEBEZIUM, 2.5),
@@ -95,7 +99,7 @@ def run(bench):
         ("pgbench, end to end", pgbench, NATIVE, 0.6),
     ):
         if theirs := found.get(work.label(peer)):
-            bench.versus(title, peer, found[work.label(OURS)] / theirs, at_least=at_least)
+            bench.versus(title, peer, found[work.label(OURS)] / theirs, at_least=at_least, headline=True)
 
 
 @contextlib.contextmanager
@@ -132,7 +136,11 @@ def audited(bench, work):
 
         with target.locked(AUDIT_LOCK):
             seconds = measure.timed(eventually, audit)
-        return figures | {f"{work.name}: {OURS}, the audit and pruning that were left, s": seconds}
+        in_all = work.count / figures[work.label(OURS)] + seconds
+        return figures | {
+            f"{work.name}: {OURS}, the audit and pruning that were left, s": seconds,
+            work.label(f"{OURS}, counting those too"): work.count / in_all,
+        }
 
 
 def pruned(p):
@@ -170,9 +178,13 @@ def race(p, work, contender):
     for db in (p.source, p.target):
         db("checkpoint")
 
+    def has_arrived():
+        work.look(p)
+        return p.target.one("select coalesce(max(id), 0) from docs") < SENTINEL
+
     def arrive():
         p.source(f"delete from docs where id > {SENTINEL}")
-        measure.watch(lambda: p.target.one("select coalesce(max(id), 0) from docs") < SENTINEL, 1800)
+        measure.watch(has_arrived, 1800)
 
     writing = measure.timed(work.write, p)
     behind = measure.timed(arrive)

@@ -62,7 +62,7 @@ def run(bench):
         bench.target(f"p99 at {rate:,} writes/s, ms", p99, at_most=50)
         if sink:
             theirs = found[f"Debezium at {rate:,}/s: p99, ms"]
-            bench.versus(f"p99 at {rate:,} writes/s", "Debezium and its sink", theirs / p99, at_least=1)
+            bench.versus(f"p99 at {rate:,} writes/s", "Debezium and its sink", theirs / p99, at_least=1, headline=True)
 
 
 def _measure(name, p, connect, rate, seconds):

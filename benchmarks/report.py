@@ -39,20 +39,24 @@ class Bench:
         self.results["costs"][label] = {"seconds": seconds, "megabytes": megabytes}
 
     def target(self, label, figure, *, at_least=None, at_most=None, **more):
+        """One with `headline=True` is repeated when all benchmarks have run."""
         met = figure >= at_least if at_most is None else figure <= at_most
-        goal = f"at least {at_least:,}" if at_most is None else f"at most {at_most:,}"
-        print(f"  {'met   ' if met else 'MISSED'} {label:<63}{number(figure):>10}  ({goal})", flush=True)
-        self.results["targets"].append(
-            {"label": label, "figure": figure, "at_least": at_least, "at_most": at_most, "met": met, **more}
-        )
+        target = {"label": label, "figure": figure, "at_least": at_least, "at_most": at_most, "met": met, **more}
+        print(verdict(target), flush=True)
+        self.results["targets"].append(target)
 
-    def versus(self, work, peer, times, *, at_least):
+    def versus(self, work, peer, times, *, at_least, **more):
         """A target that the chart shows: how many times better tieout is than the best peer."""
-        self.target(f"{work}: times better than {peer}", times, at_least=at_least, work=work, peer=peer)
+        self.target(f"{work}: times better than {peer}", times, at_least=at_least, work=work, peer=peer, **more)
 
     def not_run(self, peer, reason):
         print(f"  not run: {peer}. {reason}", flush=True)
         self.results["not_run"].append(peer)
+
+
+def verdict(target):
+    goal = f"at least {target['at_least']:,}" if target["at_most"] is None else f"at most {target['at_most']:,}"
+    return f"  {'met   ' if target['met'] else 'MISSED'} {target['label']:<63}{number(target['figure']):>10}  ({goal})"
 
 
 def number(value):

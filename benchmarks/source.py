@@ -81,10 +81,10 @@ def costs(bench):
             return {label: total / calls * 1e6 for label, total in seconds.items()}
 
         found = bench.interleave([bulk, single_statements, single_transactions, emitting])
-    bench.target(TIME, found[TIME], at_most=1.7)
-    bench.target(WAL, found[WAL], at_most=1.4)
+    bench.target(TIME, found[TIME], at_most=1.7, headline=True)
+    bench.target(WAL, found[WAL], at_most=1.4, headline=True)
     for label in map(ADDED.format, ONE_ROW):
-        bench.target(label, found[label], at_most=25)
+        bench.target(label, found[label], at_most=25, headline=True)
     bench.target(
         "emit, times a bare INSERT", found["tieout.emit, µs"] / found["a bare INSERT into the outbox, µs"], at_most=1.3
     )
