@@ -29,7 +29,7 @@ def run(bench):
         envelopes, *flattened = (debezium.finish(p, connector, count) for connector in connectors)
         changes = measure.backlog(p, "changes")
         blocks = list(limit.copy_blocks(p.target, count))
-        formats.read(reader, envelopes[0], formats.TYPES)
+        formats.read(reader, envelopes[0], 'types = { doc_date = "date" }')
 
         def ours(label, pipeline, backlog, consumers):
             speed, megabytes = measure.consume(pipeline, *backlog, consumers, changes=count)

@@ -8,8 +8,6 @@ from tests.support.registry import StandIn, as_avro
 from tieout.kafka.publish import Publisher
 from tieout.model.messages import StoredRecord
 
-TYPES = 'types = { amount = "decimal(2)", vat = "decimal(2)", doc_date = "date" }'
-
 
 def read(p, topic, sections=""):
     """Set up a pipeline that fills `docs` from someone else's topic."""

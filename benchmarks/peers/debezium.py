@@ -25,7 +25,10 @@ WITH_SCHEMAS = {
     "max.batch.size": "8192",
     "max.queue.size": "32768",
 }
-ENVELOPES = WITH_SCHEMAS | debezium.SCHEMALESS
+# Exact decimals are bytes, and one such column has the sink write row by row, without UNNEST. A double holds the
+# workload's 14 digits.
+FOR_SINK = WITH_SCHEMAS | {"decimal.handling.mode": "double"}
+ENVELOPES = FOR_SINK | debezium.SCHEMALESS
 # The least that the sink can be given to parse: the new row alone, or a tombstone.
 FLATTENED = ENVELOPES | {
     "transforms": "flatten",
@@ -124,7 +127,7 @@ class Sink(Worker):
     def learn_schemas(self, p):
         """Take them from one real record, for `schema.content`, which spares the sink a schema in every message."""
         p.source(f"create table docs ({workload.COLUMNS}); {workload.insert('docs', 1, 1)}")
-        connector = debezium.postgres(p, ["docs"], WITH_SCHEMAS)
+        connector = debezium.postgres(p, ["docs"], FOR_SINK)
         record = connector.records("docs", 1)[0]
         remove(p, connector)
         self._key, self._envelope = (json.loads(side)["schema"] for side in (record.key(), record.value()))
