@@ -58,7 +58,7 @@ def run(bench):
     for rate in RATES:
         p99 = found[f"tieout at {rate:,}/s: p99, ms"]
         reached = min(found[f"{name} at {rate:,}/s: writes/s reached"] for name, _, _ in sides)
-        bench.target(f"share of {rate:,} writes/s that the writer reached", reached / rate, at_least=0.9)
+        bench.target(f"share of {rate:,} writes/s that the writer reached", reached / rate, at_least=0.9, headline=True)
         bench.target(f"p99 at {rate:,} writes/s, ms", p99, at_most=50)
         if sink:
             theirs = found[f"Debezium at {rate:,}/s: p99, ms"]
