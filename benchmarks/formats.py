@@ -8,8 +8,6 @@ from tests.support.registry import StandIn, as_avro
 from tieout.kafka.publish import Publisher
 from tieout.model.messages import StoredRecord
 
-TYPES = 'types = { amount = "decimal(2)", vat = "decimal(2)", doc_date = "date" }'
-
 
 def read(p, topic, sections=""):
     """Set up a pipeline that fills `docs` from someone else's topic."""
@@ -36,7 +34,7 @@ def run(bench):
         read(avro, in_avro, f'[registry]\nurl = "{registry.url}"')
 
         def ours(label, pipeline, topic):
-            speed, _ = measure.consume(pipeline, topic, total)
+            speed, _ = measure.consume(pipeline, topic, total, changes=count)
             workload.check(pipeline)
             return {f"{label}, changes/s": speed}
 

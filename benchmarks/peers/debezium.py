@@ -25,13 +25,17 @@ WITH_SCHEMAS = {
     "max.batch.size": "8192",
     "max.queue.size": "32768",
 }
-ENVELOPES = WITH_SCHEMAS | debezium.SCHEMALESS
+# Exact decimals are bytes, and one such column has the sink write row by row, without UNNEST. A double holds the
+# workload's 14 digits.
+FOR_SINK = WITH_SCHEMAS | {"decimal.handling.mode": "double"}
+ENVELOPES = FOR_SINK | debezium.SCHEMALESS
 # The least that the sink can be given to parse: the new row alone, or a tombstone.
 FLATTENED = ENVELOPES | {
     "transforms": "flatten",
     "transforms.flatten.type": "io.debezium.transforms.ExtractNewRecordState",
     "transforms.flatten.delete.tombstone.handling.mode": "tombstone",
 }
+LINGERING = {"producer.override.linger.ms": "20"}  # fuller requests, for throughput
 SINK = {
     "connector.class": "io.debezium.connector.jdbc.JdbcSinkConnector",
     "key.converter": "org.apache.kafka.connect.json.JsonConverter",
@@ -74,8 +78,11 @@ def remove(p, connector):
 
 
 @contextlib.contextmanager
-def sink(bench, *, for_latency=False):
-    """A worker that has only the sink, or None if that cannot be had. Its offsets are how we see its progress."""
+def sink(bench, *, for_latency=False, counted=False):
+    """A worker that has only the sink, or None if that cannot be had.
+
+    One that is `counted` commits its offsets often, since they are how we see its progress.
+    """
     try:
         plugin = bench.options.jdbc_sink or jars._fetch(
             f"jdbc-sink-{jars.DEBEZIUM_VERSION}",
@@ -87,7 +94,7 @@ def sink(bench, *, for_latency=False):
         yield None
         return
     with bench.pipeline() as p:
-        worker = Sink(p, plugin, bench.options.sink_heap, for_latency)
+        worker = Sink(p, plugin, bench.options.sink_heap, for_latency, counted)
         try:
             worker.launch()
             worker.learn_schemas(p)
@@ -98,10 +105,10 @@ def sink(bench, *, for_latency=False):
 
 
 class Sink(Worker):
-    def __init__(self, p, plugin, heap, for_latency):
+    def __init__(self, p, plugin, heap, for_latency, counted):
         super().__init__(p.folder, free_port(), p.stack.brokers, "sink")
         self._plugin, self.heap, self._for_latency = plugin.resolve(), heap, for_latency
-        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": 60_000 if for_latency else 100}
+        self.settings |= {"group.id": f"{p.name}-sink", "offset.flush.interval.ms": 100 if counted else 60_000}
         self.settings |= {f"{store}.storage.topic": f"{p.name}.{store}" for store in ("config", "offset", "status")}
 
     def plugins(self):
@@ -120,14 +127,18 @@ class Sink(Worker):
     def learn_schemas(self, p):
         """Take them from one real record, for `schema.content`, which spares the sink a schema in every message."""
         p.source(f"create table docs ({workload.COLUMNS}); {workload.insert('docs', 1, 1)}")
-        connector = debezium.postgres(p, ["docs"], WITH_SCHEMAS)
+        connector = debezium.postgres(p, ["docs"], FOR_SINK)
         record = connector.records("docs", 1)[0]
         remove(p, connector)
         self._key, self._envelope = (json.loads(side)["schema"] for side in (record.key(), record.value()))
 
     @contextlib.contextmanager
-    def writing(self, p, topic, *, flattened, tasks=2):
-        """Write a schemaless topic into `docs` in the target. Yields a function that counts the records done."""
+    def writing(self, p, topic, *, flattened, tasks=2, joined=False):
+        """Write a schemaless topic into `docs` in the target. Yields a function that counts the records done.
+
+        It first waits until every task has started, and with `joined` until each has its partitions too. They cannot
+        share those out while one of them waits for a locked table.
+        """
         connect, server = Connect(self.url, f"{p.name}-{secrets.token_hex(2)}"), p.stack.target
         row = next(field for field in self._envelope["fields"] if field["field"] == "after")
         settings = {
@@ -139,7 +150,8 @@ class Sink(Worker):
             "key.converter.schema.content": json.dumps(self._key),
             "value.converter.schema.content": json.dumps(row if flattened else self._envelope),
         }
-        offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": f"connect-{connect.name}"})
+        cluster, group = p.cluster, f"connect-{connect.name}"
+        offsets = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": group})
         partitions = [TopicPartition(topic, number) for number in range(PARTITIONS)]
 
         def done():
@@ -149,6 +161,9 @@ class Sink(Worker):
 
         connect.put(SINK | settings)
         try:
+            measure.watch(lambda: len(measure.members(cluster, group)) == tasks)
+            if joined:
+                measure.joined(cluster, group, topic, tasks)
             yield done
         finally:
             connect.delete()
