@@ -4,20 +4,32 @@
 -- The functions that are marked immutable only read the catalog. The mark has PostgreSQL call them when it plans, and
 -- not for each write. It plans again when the table changes, since each call names the table by a regclass constant.
 
+-- The first of a block of versions, and so that of a message's first row.
+create or replace function next_version() returns bigint language sql return nextval('versions') - 4095;
+
+-- The time keeps an id unique even when a restore has put the versions back. Each row's id ends with its place.
+create or replace function message_id(version bigint) returns uuid language sql
+return encode(timestamptz_send(clock_timestamp()) || int8send(version << 16), 'hex')::uuid;
+
+-- `table_name` is JSON.
+create or replace function message_text(id uuid, table_name text, version bigint, body text) returns text language sql
+return concat('{"v":2,"id":"', id, '","table":' || table_name || ',"version":', version, ',"at":', to_json(clock_timestamp()),
+              ',"traceparent":' || to_json(nullif(left(current_setting('tieout.traceparent', true), 255), '')), body);
+
+create or replace function fits_kafka(body text) returns boolean language sql immutable return octet_length(body) <= 899000;
+
 create or replace function append_message(table_name text, kafka_key text, body text) returns boolean
 language plpgsql as $$
 declare
-    version bigint := nextval('versions') - 4095;  -- the first of its block, and so that of the first row
-    id text := left(gen_random_uuid()::text, 32) || '0000';  -- each row's id ends with its place
-    head text := concat('{"v":2,"id":"', id, '","table":', to_json(table_name), ',"version":', version,
-                        ',"at":', to_json(clock_timestamp()),
-                        ',"traceparent":' || to_json(nullif(left(current_setting('tieout.traceparent', true), 255), '')));
+    version bigint := next_version();
+    id uuid := message_id(version);
 begin
-    if octet_length(body) > 899000 then
-        insert into oversize values (version, head || body);
+    if not fits_kafka(body) then
+        insert into oversize values (version, message_text(id, to_json(table_name)::text, version, body));
         body := ',"kind":"oversize"}';
     end if;
-    insert into changelog (version, id, table_name, key, payload) values (version, id::uuid, table_name, kafka_key, head || body);
+    insert into changelog (version, id, table_name, key, payload)
+    values (version, id, table_name, kafka_key, message_text(id, to_json(table_name)::text, version, body));
     return false;
 end $$;
 
@@ -213,7 +225,7 @@ return format(
     '      from (%s offset 0) as changes window upto as (rows unbounded preceding) order by pack, place) as cut '
     'group by pack order by pack', changes_sql(source, spec, operation, careful));
 
--- The same for a statement that fits in one pack, as most do, for far less. It gives no row for any other.
+-- The same for a statement that fits in one pack, for far less. It gives no row for any other.
 create or replace function one_pack_sql(source regclass, spec jsonb, operation text, careful boolean) returns text language sql stable
 return format(
     'select %s where (select count(*) <= 1000 and sum(pg_column_size(n.*)) < 400000 from (select * from %s_rows limit 1001) as n)',
@@ -227,12 +239,22 @@ return format(
         'array_to_json(array(select ', '))::text', key_sql(source, spec, 'n'), row_sql(source, spec, 'n')) end,
     case operation when 'DELETE' then 'old' else 'new' end);
 
--- The same for a statement of one row, for less still. For any other, only its number of rows means anything.
-create or replace function first_row_sql(source regclass, spec jsonb, operation text) returns text language sql stable
-return format('select array_to_json(array[%s])::text, ' || case operation
-    when 'DELETE' then '''[null]'', null from old_rows as n'
-    else 'case when pg_column_size(%2$s) <= 400000 then array_to_json(array[concat(%2$s)])::text end, ' || case operation
-        when 'INSERT' then 'null from new_rows as n' else 'array_to_json(array[%3$s])::text from new_rows as n, old_rows as o' end end,
-    key_sql(source, spec, 'n'), row_sql(source, spec, 'n'), key_sql(source, spec, 'o'));
+-- A statement that wrote one small row and kept its key, as most do, takes just this INSERT. For any other it inserts nothing.
+create or replace function single_row_sql(source regclass, spec jsonb, operation text) returns text language sql stable
+return (select format(
+    'insert into changelog (version, id, table_name, key, payload) '
+    'select _version, _id, %1$L, %2$s, message_text(_id, %3$L, _version, body) '
+    'from (select concat(pack_head(%4$L::regclass, %5$L::jsonb) || '',"keys":['', array_to_json(%6$s), %7$s) as body%8$s '
+    '      from %9$s and not exists (select from %10$s_rows offset 1) offset 0) as one where fits_kafka(body)',
+    spec ->> 'table', case when by_key then 'lane_of(key)' else '''commits''' end, spec -> 'table', source::oid, spec, key,
+    case operation when 'DELETE' then '''],"rows":[null]}''' else format('''],"rows":['', to_json(concat(%s)), '']}''', image) end,
+    case when by_key then format(', array_to_json(%s)::text as key', key) end,
+    format(case operation
+        when 'DELETE' then 'old_rows as n where true'
+        when 'INSERT' then 'new_rows as n where pg_column_size(%1$s) <= 65536'
+        else 'new_rows as n, old_rows as o where pg_column_size(%1$s) <= 65536 and %2$s = %3$s' end,
+        image, key, key_sql(source, spec, 'o')),
+    case operation when 'DELETE' then 'old' else 'new' end)
+from key_sql(source, spec, 'n') as key, row_sql(source, spec, 'n') as image, cast(spec ->> 'by_key' as boolean) as by_key);
 
 revoke all on function append_message, append_pack, append_uncaptured from public;

@@ -69,33 +69,39 @@ create or replace function statement_function(spec jsonb, operation text) return
 return format($body$
 #variable_conflict use_column
 declare
-    state text := current_setting(%11$L, true);
-    is_as_set_up boolean := tg_relid = %1$s and signature(%1$s, %2$s) = %3$L;
+    _version bigint;
+    _id uuid;
+    state text;
+    is_as_set_up boolean;
     keys text;
     rows text;
     old_keys text;
-    seen integer := 0;
 begin
+    if tg_relid = %1$s and signature(%1$s, %2$s) = %3$L and not %10$L and current_setting(%11$L, true) = 'o' then
+        _version := next_version();
+        _id := message_id(_version);
+        %12$s;
+        if found then
+            state := set_config(%11$L, '', true);
+            return null;
+        end if;
+    end if;
+    state := current_setting(%11$L, true);
+    is_as_set_up := tg_relid = %1$s and signature(%1$s, %2$s) = %3$L;
     if coalesce(state, '') = '' and current_setting('transaction_isolation') = 'serializable'
        or (not is_as_set_up or %10$L) and table_named(%4$L) <> tg_relid then
         return null;
     end if;
     begin
         if is_as_set_up and starts_with(state, 'o') then
-            for keys, rows, old_keys in %12$s loop
-                seen := seen + 1;
-                exit when seen = 2;
-            end loop;
-            if seen = 2 then
-                %7$s into keys, rows, old_keys;
-            end if;
+            %7$s into keys, rows, old_keys;
         elsif is_as_set_up and not row_security_active(tg_relid) then
             %8$s into keys, rows, old_keys;
         end if;
     exception when others then
         keys := null;
     end;
-    if keys is not null and rows is not null then
+    if keys is not null then
         found := append_pack(%4$L, %5$L, pack_head(%1$s, %2$s), keys, rows, old_keys);
     elsif exists (select from %9$s_rows) then
         begin
@@ -116,7 +122,7 @@ end $body$,
     format('%L::regclass', spec ->> 'oid'), format('%L::jsonb', spec), spec ->> 'signature', spec ->> 'table', spec ->> 'by_key',
     operation, one_pack_sql((spec ->> 'oid')::oid::regclass, spec, operation, false),
     one_pack_sql((spec ->> 'oid')::oid::regclass, spec, operation, true), case operation when 'DELETE' then 'old' else 'new' end,
-    spec ->> 'is_renamed', spec ->> 'setting', first_row_sql((spec ->> 'oid')::oid::regclass, spec, operation));
+    spec ->> 'is_renamed', spec ->> 'setting', single_row_sql((spec ->> 'oid')::oid::regclass, spec, operation));
 
 create or replace function trigger_names(slot text) returns text[] language sql immutable
 return array(select slot || '_' || unnest('{insert,update,delete,truncate,begin,inserts,updates,deletes}'::text[]));
