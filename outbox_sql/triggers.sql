@@ -206,10 +206,10 @@ declare
                              order by array_position(key, attname::text)),
         'excluded', array(select attnum from pg_attribute where attrelid = source and attnum > 0 and not attisdropped
                           and attname <> all (kept) order by 1));
-    -- Text literals must mean the same whatever the writer's settings.
+    -- Text literals must mean the same whatever the writer's settings. Planning anew would cost more than most writes do.
     traits text := 'language plpgsql security definer set search_path from current set datestyle = ''ISO, YMD'' '
                    'set intervalstyle = postgres set timezone = ''UTC'' set extra_float_digits = 3 set bytea_output = hex '
-                   'set lc_monetary = ''C'' set jit = off';
+                   'set lc_monetary = ''C'' set jit = off set plan_cache_mode = force_generic_plan';
     trigger record;
 begin
     spec := spec || jsonb_build_object('signature', signature(source, spec));
