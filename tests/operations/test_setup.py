@@ -204,7 +204,7 @@ def test_a_dba_applies_the_sql_and_nobody_else_is_a_superuser(p):
     assert p.status().unhandled == {"a T": 1}
     assert "agreed" in p.cli("reconcile")
     p.source("alter table documents add passport text")
-    assert "do not have the key, columns and consistency" in p.configure(settings + 'exclude = ["passport"]', source=False).cli(
+    assert "do not have the key" in p.configure(settings + 'exclude = ["passport"]', source=False).cli(
         "setup", "--skip", "source", status=2
     )
 

@@ -70,16 +70,14 @@ def _change(record: Record) -> Change | Pack:
     value = record.value() or b""
     if value.startswith(packs.START):
         return packs.read(value)
-    if value[:1].isdigit() and record.key() == ORDERED:
-        if ("kind", b"END") in (record.headers() or ()):
-            return Change(1, "end", position=int(value.partition(b":")[2]))
-        return Change(1, "begin")
+    if value.isdigit() and record.key() == ORDERED:
+        return Change(1, "commit", position=int(dict(record.headers() or ())["commit"].partition(b":")[2]))
     return decode_change(value)
 
 
-def end_record(topic: str, position: int) -> StoredRecord:
+def commit_record(topic: str, position: int, changes: int) -> StoredRecord:
     """As the connector writes it after a transaction."""
-    return StoredRecord(topic, ORDERED, b"0:%d" % position, [("kind", b"END")])
+    return StoredRecord(topic, ORDERED, b"%d" % changes, [("commit", b"0:%d" % position)])
 
 
 def with_commit(event: Record, commit: Commit) -> StoredRecord:

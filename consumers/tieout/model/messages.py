@@ -214,7 +214,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     """
 
     v: Literal[1]
-    kind: Literal["change", "truncate", "oversize", "uncaptured", "marker", "begin", "end"]
+    kind: Literal["change", "truncate", "oversize", "uncaptured", "marker", "commit"]
     table: str = ""
     key: tuple[str, ...] = ()  # PostgreSQL text literals
     version: int = 0
@@ -229,7 +229,7 @@ class Change(msgspec.Struct, gc=False, omit_defaults=True, rename={"event_id": "
     record: Any = None
     origin: Origin | None = None  # only a change from a binlog has one
     moved: bool = False  # it is the delete or the create of a key change, and the other has the same position
-    position: int = 0  # of an "end": where its transaction committed in the source's log
+    position: int = 0  # of a commit, in the source's log
     packed: bool = False  # its record is a pack, which has other changes too
 
     @property

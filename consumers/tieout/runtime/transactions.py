@@ -1,7 +1,7 @@
 """Gathers the records of one partition of the changes topic into whole transactions.
 
 After a restart the connector sends again from anywhere earlier, even while it is half way through a transaction. So
-only an END, or a marker, that has not been seen before shows that nothing is half sent.
+only a commit record, or a marker, that has not been seen before shows that nothing is half sent.
 """
 
 import pickle
@@ -44,7 +44,6 @@ class _Spool:
 class Gatherer:
     def __init__(self, start: Progress) -> None:
         self._position, self._fence = start.position, start.fence  # the highest seen
-        self._is_open = False
         self._messages: list[Message] = []
         self._rows = self._part_rows = self._part_bytes = 0
         self._spool: _Spool | None = None
@@ -53,23 +52,20 @@ class Gatherer:
         """Returns what can now be applied."""
         record = message.record
         if type(message) is Change:
-            if message.kind == "begin":
-                self._is_open = True
-                return None
-            if message.kind == "end":
+            if message.kind == "commit":
                 if message.position > self._position:
                     self._position = message.position
                     return self._close(record, message.position)
-                return None if self._is_open else Whole([], record)
+                return None if self._messages else Whole([], record)
             if message.kind == "marker" and message.fence > self._fence:
                 self._fence = message.fence
                 self._messages.append(message)
                 return self._close(record, 0)
-        if not (self._is_open or record.key() == ORDERED):
+        if not (self._messages or record.key() == ORDERED):
             return message
         if self._part_bytes > PART_BYTES or self._part_rows > PART_ROWS:
             self._put_aside()
-        self._is_open, rows = True, len(message.rows) if type(message) is Pack else 1
+        rows = len(message.rows) if type(message) is Pack else 1
         self._messages.append(message)
         self._rows += rows
         self._part_rows += rows
@@ -91,6 +87,6 @@ class Gatherer:
         whole = Whole(self._messages, record, position, self._rows)
         if spool := self._spool:
             whole.earlier, whole.tables, whole.truncated = spool.read, spool.tables, spool.truncated
-        self._is_open, self._messages, self._spool = False, [], None
+        self._messages, self._spool = [], None
         self._rows = self._part_rows = self._part_bytes = 0
         return whole

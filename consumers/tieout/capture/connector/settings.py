@@ -34,7 +34,7 @@ _SHARED = (
     *("slot.", "message.", "retriable.", "max.queue.", "offset.", "driver.options", "status.update."),
     *("transforms.markers.", "transforms.heartbeats.", "predicates.isMarker.", "predicates.isHeartbeat."),
 )
-_COMMITS = ("provide.transaction.", "predicates.isCommit.", "transforms.commit")
+_COMMITS = ("provide.transaction.", "predicates.isCommit", "transforms.commit")
 # We note a connector's source in this setting. Connect keeps those that it does not know.
 SOURCE_ID = "tieout.source.id"
 _FROM_DSN = {
@@ -71,11 +71,14 @@ def _template(config: Config, file: str) -> dict[str, str]:
 
 
 def _first_template(config: Config) -> dict[str, str]:
-    """Where nothing is applied in commit order, the BEGIN and END of each transaction would only cost time."""
+    """The `commit` transforms drop each transaction's BEGIN, which has no count, and make its END a commit record.
+
+    Where nothing is applied in commit order, that would only cost time.
+    """
     ours = _template(config, "source.json")
     if config.keeps_order:
         return ours
-    lists = {name: re.sub(r"(isCommit|commit\w+),", "", ours[name]) for name in ("predicates", "transforms")}
+    lists = {name: re.sub(r"(isCommit|commit)\w*,", "", ours[name]) for name in ("predicates", "transforms")}
     return {name: value for name, value in ours.items() if not name.startswith(_COMMITS)} | lists
 
 

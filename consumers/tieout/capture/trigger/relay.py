@@ -14,7 +14,7 @@ import msgspec
 
 from tieout.config import Config
 from tieout.kafka.publish import Publisher
-from tieout.kafka.records import end_record, with_commit
+from tieout.kafka.records import commit_record, with_commit
 from tieout.model.errors import ConfigError, Outage
 from tieout.model.messages import Commit, StoredRecord
 from tieout.pg.db import Database
@@ -92,14 +92,14 @@ class Relay:
 
     def _round(self, source: Database, wanted: tuple[str, ...]) -> Iterator[StoredRecord]:
         """To the consumer, a round is one transaction."""
-        config, last = self._config, None
-        for last in changelog.read_changes(source, config, *wanted):
-            yield last
+        config, count = self._config, 0
+        for count, record in enumerate(changelog.read_changes(source, config, *wanted), 1):  # noqa: B007
+            yield record
         events = outbox.read_events(source, config, *wanted)
         first = list(itertools.islice(events, 1))
-        if config.keeps_order and (last or first):
+        if config.keeps_order and (count or first):
             position, millis = installation.log_position(source)
-            yield end_record(config.changes_topic, position)
+            yield commit_record(config.changes_topic, position, count)
             yield from (with_commit(event, Commit(position - 1, millis)) for event in itertools.chain(first, events))
         else:
             yield from itertools.chain(first, events)
