@@ -23,3 +23,29 @@ def test_two_consumers_share_the_changes_and_the_replica_ends_right(p, seed, rel
         assert p.target(f"select table_name, key from {p.state}.repairs") == [], "a repair has hidden a loss"
         grown = [end - before[partition] for partition, end in upsets.ends(p).items()]
         assert len(grown) == 4 and min(grown) >= 4  # three packs each, and a marker
+
+
+def test_a_running_pipeline_is_switched_and_status_goes_by_its_triggers(p):
+    p.source("create table t (id int primary key, n int); insert into t select generate_series(1, 100), 0")
+    p.configure("[tables.t]").setup().drain()
+    assert "in whole transactions" in p.cli("status")
+    p.source("update t set n = 1")
+
+    p.configure("[tables.t]", top='consistency = "key"')
+    assert "t is not set up for that. Run: tieout setup" in p.cli("status", status=1)
+    p.setup().start()
+    p.source("update t set n = 2 where id <= 50")
+    p.sync()
+    p.cli("repartition", 4)
+    p.source("update t set n = 3 where id <= 25")
+    p.sync()
+    p.assert_agrees("t")
+    assert p.status().whole_transactions == []
+
+    p.configure("[tables.t]")
+    assert "not set up for that" in p.problems()
+    p.setup()
+    p.source("update t set n = 4 where id <= 10")
+    p.sync()
+    p.assert_agrees("t")
+    assert p.status().whole_transactions == ["t"]

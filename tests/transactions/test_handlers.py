@@ -21,9 +21,11 @@ def test_a_handler_reads_the_rows_that_its_transaction_wrote_after_emitting(p, r
     eventually(lambda: len(p.cluster.members()), 2)
     p.sync()
     for order in range(12):  # enough keys to reach both consumers
-        p.source(f"""select tieout.emit('order', '{order}', 'Placed', 'null');
-                     insert into lines select {order}, g from generate_series(2, {LINES}) g;
-                     insert into lines values ({order}, 1)""")
+        with p.source.connect() as conn:
+            conn.execute(f"select tieout.emit('order', '{order}', 'Placed', 'null')")
+            p.source(f"insert into lines values (-1, {order})")  # a commit that is past the event in the log
+            conn.execute(f"""insert into lines select {order}, g from generate_series(2, {LINES}) g;
+                             insert into lines values ({order}, 1)""")
     p.sync()
     assert p.target("select * from found order by 1") == [(order, LINES) for order in range(12)]
 

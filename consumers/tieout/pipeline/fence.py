@@ -124,5 +124,5 @@ def _diagnose(direction: Direction, target: Database, stalled: float, expect_con
         with contextlib.suppress(Outage):  # Connect may be restarting
             if trouble := capture.why_stalled():
                 raise NotPassed(trouble)
-    if stalled > _STALL_SECONDS:
+    if stalled > _STALL_SECONDS and not progress.is_being_written(target):
         raise NotPassed(f"The stream has not moved for {_STALL_SECONDS} s. Find out why with: tieout doctor")

@@ -69,7 +69,7 @@ class Consumer:
         self._replicas: object = None
         self._decoders: Decoders = {}
         self._handler_limit = 8
-        self._placed_at = 0.0
+        self._placed_at = self._asked_at = 0.0
         self.announced: object = None  # the connection on which fences can see us
 
     @property
@@ -168,7 +168,8 @@ class Consumer:
             self._read()
         batch, handled = self._take()
         self._finish_writing()
-        if self._ahead.is_waiting and not batch.items:
+        if self._ahead.is_waiting and time.monotonic() - self._asked_at > _GATE_SECONDS:
+            self._asked_at = time.monotonic()
             self._ahead.learn(self._in_writer(lambda: progress.read(self._applier.db)))
         if self._releaser.due():
             if self._follow(self._in_writer(self._tend)):

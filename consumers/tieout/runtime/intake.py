@@ -73,8 +73,7 @@ class Intake:
         at = (topic, item.record.partition())
         if at in self._waiting or not self._admit(item, at):
             self._waiting[at].append(item)
-            messages = item.messages if isinstance(item, Whole) else [item]
-            self._waiting_bytes[at] += sum(len(message.record.value() or b"") for message in messages)
+            self._waiting_bytes[at] += _size(item)
 
     def _admit(self, item: Item, at: Partition) -> bool:
         if type(item) is RawEvent and (commit := item.commit):
@@ -108,6 +107,12 @@ class Intake:
             elif handled_tables:
                 handled += _calls(item, handled_tables)
         return items, handled
+
+
+def _size(item: Item) -> int:
+    if isinstance(item, Whole):
+        return sum(map(_size, item.messages)) + PART_BYTES * bool(item.earlier)
+    return len(item.record.value() or b"")
 
 
 def _calls(item: Item, tables: Collection[str]) -> int:

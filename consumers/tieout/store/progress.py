@@ -113,6 +113,13 @@ def take_over(db: Database, partitions: Iterable[Partition]) -> list[Progress]:
     return read(db)
 
 
+def is_being_written(db: Database) -> bool:
+    """Whether a batch is still at work, as one with a very large transaction is for minutes."""
+    select = """select exists (select from pg_stat_activity where backend_xid in (select xmax from @.progress)
+                                                              and query_start > now() - interval '30 s')"""
+    return bool(db.value(select))
+
+
 def forget_positions(db: Database) -> None:
     """For a source whose log has begun anew."""
     db.run("update @.progress set position = 0")

@@ -14,6 +14,7 @@ from tieout.ops.status.report import SILENT_SECONDS, Evidence, Status, age
 from tieout.pipeline.direction import Direction
 from tieout.reconcile import replica_watch, schedule, touched
 from tieout.store import progress, state
+from tieout.store.installation import Captured
 from tieout.store.registry import Replica
 from tieout.store.touches import Action, Touched
 from tieout.store.verdicts import Verdict
@@ -73,6 +74,16 @@ def of_sections(now: Status, config: Config, replicas: dict[str, Replica], names
     """`names` are the source's tables, for the patterns to match."""
     for name in sorted(expand(config, names).keys() - replicas.keys()):
         now.add("unknown", name, f"tieout.toml asks for {name}, which is not set up.", "Run: tieout setup")
+
+
+def of_consistency(now: Status, config: Config, triggers: list[Captured]) -> None:
+    """The triggers decide how changes travel, whatever tieout.toml says by now."""
+    by_key = {table.table_name: table.by_key for table in triggers}
+    applied = [table.name for table in now.tables if table.name in by_key and not table.cut_at]
+    now.whole_transactions = [name for name in applied if by_key[name] is False]
+    if others := [name for name in applied if by_key[name] != config.by_key]:
+        cause = f'tieout.toml asks for consistency = "{config.consistency}", and {others[0]} is not set up for that.'
+        now.add("unknown", "consistency", cause, "Run: tieout setup")
 
 
 def of_source_tables(now: Status, found: dict[str, Problem | None]) -> None:

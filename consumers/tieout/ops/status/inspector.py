@@ -190,8 +190,6 @@ class Inspector:
             r for r in replicas.values() if r.spec.settings.installs and self.config.installs and not r.cut_at
         ]:
             now.source_time, now.exceptions = progress.source_time(target), exceptions(now, fenced)
-            ordered = [r.name for r in fenced if self.direction.capture_of(r.spec.settings).has_changelog]
-            now.whole_transactions = ordered if self.config.keeps_order else []
         if self.config.kafka:
             evidence.of_sections(now, self.config, replicas, [])
             evidence.of_replicas(now, self.config, sights, touched)
@@ -218,6 +216,7 @@ class Inspector:
         if health := installation.health(source):
             if self.config.has_connector:
                 now.slot, now.streaming, now.wal_bytes = health.slot or "missing", health.streaming, health.wal_bytes
+            evidence.of_consistency(now, self.config, installation.captured(source))
             now.hottest_keys = changelog.hottest_keys(source)
             now.holdings = disk_usage.read(source, self.config.slot)
             now.extend(disk.problems(now.holdings, source.side))
