@@ -76,6 +76,7 @@ def test_a_poison_message_is_mended_and_a_damaged_row_repaired_by_keyboard_in_a_
 
         p.source("update docs set amount = 5 where id = 13")
         p.sync()
+        eventually(p.problems, "")  # the edit is followed by a comparison, which would mend the damage below
         p.target("update docs set amount = 104 where id = 4; delete from docs where id = 5")
         press(page, "Reconciliation")
         press(page, "Reconcile now")

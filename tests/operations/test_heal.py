@@ -109,7 +109,7 @@ def test_an_invalidated_slot_halts_a_running_consumer_until_it_is_healed(p):
     assert_whole(p, 20)
 
 
-@pytest.mark.parametrize("loss", ["messages expired", "made again", "went from 4 to 6 partitions"])
+@pytest.mark.parametrize("loss", ["messages expired", "made again", "to 6 partitions"])
 def test_a_topic_that_lost_or_moved_messages(p, loss):
     write(p, 1, 11)
     ends, cluster = reach_kafka(p), p.cluster
@@ -170,7 +170,7 @@ def test_repartition_keeps_each_keys_order(p):
     p.cli("repartition", 7)
     write(p, 200, 400)
     p.drain()
-    assert {topic.partitions for topic in p.cluster.topics(p.topics).values()} == {7}
+    assert [topic.partitions for topic in p.cluster.topics(p.topics).values()] == [1, 7]
     assert_whole(p, 400)
 
 
@@ -179,7 +179,7 @@ def test_pruning_takes_only_what_is_old_and_accounted_for(p):
         config = p.config
         with source_of(config) as source, target_of(config) as target:
             prune.prune(config, source, target, threading.Event())
-        left = f"select (select count(*) from {p.capture}.changelog), (select count(*) from tieout.outbox)"
+        left = f"select (select count(*) from {p.capture}.changes), (select count(*) from tieout.outbox)"
         return (*p.source(left)[0], p.target.one(f"select count(*) from {p.state}.inbox"))
 
     p.configure("[keep]\narchive_outbox = true\n[tables.t]")

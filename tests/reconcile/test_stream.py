@@ -67,7 +67,7 @@ def test_fifty_runs_under_writes_and_a_lagging_consumer_find_nothing_and_revert_
 
 def lose(p, statement):
     p.source(f"alter table t disable trigger all; {statement}")
-    for operation in ("insert", "update", "delete", "truncate"):
+    for operation in ("insert", "update", "delete", "truncate", "begin", "inserts", "updates", "deletes"):
         p.source(f"alter table t enable always trigger tieout_{p.name}_{operation}")
 
 

@@ -42,7 +42,7 @@ def test_metrics_say_what_happened_and_sigterm_ends_the_server(p):
     ]:
         eventually(lambda: consumer.values("messages_total", stream=stream, outcome=outcome), [count])  # noqa: B023
     eventually(lambda: consumer.values("dead_letters") + consumer.values("held_messages"), [1, 1])
-    eventually(lambda: consumer.values("lag_messages") + consumer.values("lag_seconds"), [0] * 16)
+    eventually(lambda: consumer.values("lag_messages") + consumer.values("lag_seconds"), [0] * 10)
     assert consumer.values("dead_letter_age_seconds")[0] > 0
     assert consumer.values("latency_seconds_count") == consumer.values("latency_seconds_bucket", le="60.0") == [7]
     assert sum(consumer.values("partition_records_total", topic=f"{p.name}.events")) >= 4

@@ -51,13 +51,19 @@ def emit_again(p, event_id):
 
 
 def in_kafka(p, topic, count):
-    """The first records of one of the pipeline's topics, less markers, once that many have arrived."""
+    """The first records of one of the pipeline's topics, less markers and commits, once that many have arrived."""
     reader = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": "unused"})
-    reader.assign([TopicPartition(f"{p.name}.{topic}", number, 0) for number in range(p.config.topics.partitions)])
+    reader.assign(
+        [
+            TopicPartition(f"{p.name}.{topic}", number, 0)
+            for number in range(p.config.partitions_of(f"{p.name}.{topic}"))
+        ]
+    )
     records = []
 
     def read():
-        records.extend(record for record in reader.consume(count, 0.1) if ("kind", b"marker") not in record.headers())
+        unmarked = (record for record in reader.consume(count, 0.1) if ("kind", b"marker") not in record.headers())
+        records.extend(record for record in unmarked if "commit" not in dict(record.headers()))
         return len(records) >= count
 
     with contextlib.closing(reader):

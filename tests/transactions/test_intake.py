@@ -39,9 +39,9 @@ def event(after):
     return with_commit(event_record(EVENTS, "k", b"1", headers), Commit(after, int(NOW.timestamp() * 1000)))
 
 
-def let_through(intake, *records):
+def let_through(intake, *records, partition=0):
     """The version of each pack that may now be applied, and "event" for each event."""
-    intake.add(decode([StoredRecord(r.topic(), r.key(), r.value(), r.headers(), 0, 0) for r in records]))
+    intake.add(decode([StoredRecord(r.topic(), r.key(), r.value(), r.headers(), partition, 0) for r in records]))
     parts = Batch(intake.take(math.inf, ())[0]).parts(lambda _: None)
     found = [one for part in parts for one in part.messages if one.kind in ("pack", "event")]
     return [one.version if isinstance(one, Pack) else "event" for one in found]
@@ -100,6 +100,8 @@ def test_a_partition_with_many_waiting_events_is_not_read_until_they_have_gone()
 def test_transactions_wait_for_the_older_changes_in_other_partitions():
     intake = Intake(Config("erp"), [standing(0), standing(1)], lambda: {(CHANGES, 0): 2, (CHANGES, 1): 50})
     assert let_through(intake, pack(1), commit_record(CHANGES, 10, 1)) == []
+    older = StoredRecord(CHANGES, b"7", pack(0).value())
+    assert let_through(intake, marker(1), older, partition=1) == [0]
     intake.learn([standing(0), standing(1, offset=49)])
     assert let_through(intake) == []
     intake.learn([standing(0), standing(1, offset=50)])

@@ -70,7 +70,8 @@ def test_the_audit_finds_a_lost_pack_beside_those_with_receipts_and_delivers_it_
     direct.apply([first, last])
     assert len(missing(direct)) == 100
     p.target(f"delete from {p.state}.receipts")
-    assert len(lost := missing(direct)) == 100
+    lost = missing(direct)
+    assert len(lost) == 100
     audit.deliver(direct.config, direct.source, direct.applier, lost)
     assert not missing(direct)
     p.assert_agrees("t")
@@ -83,7 +84,8 @@ def test_a_statement_of_large_rows_is_cut_into_packs_that_kafka_takes(p, direct)
         "insert into t select g, repeat(md5(g::text), case g when 7 then 40000 else 3000 end) from generate_series(1, 40) g"
     )
     p.source("update t set id = -id")
-    assert max(len(record.value()) for record in (records := direct.take())) < 900_000
+    records = direct.take()
+    assert max(len(record.value()) for record in records) < 900_000
     direct.apply(records)
     p.assert_agrees("t")
 

@@ -32,6 +32,7 @@ class Intake:
         self._position, self._fence_millis = 0, 0.0  # where the replica stands, once all that is ready is applied
         # Changes from before an upgrade or from `consistency = "key"` are in other partitions, and must go first.
         self._backlog: dict[Partition, int] | None = None if len(self._gatherers) > 1 else {}
+        self._ordered: Partition | None = None  # the one that waits for them
         self.learn(rows)
 
     def __bool__(self) -> bool:
@@ -82,7 +83,8 @@ class Intake:
         elif type(item) is Whole:
             if self._backlog is None and item.rows:
                 self._backlog = {other: end for other, end in self._ends().items() if other != at}
-            if self._backlog:
+                self._ordered = at
+            if self._backlog and at == self._ordered:
                 return False
             self._position = max(self._position, item.position)
         self._ready.append(item)
