@@ -7,9 +7,8 @@ from tests.support.pipeline import eventually
 
 def records(p, topic, count):
     consumer = Consumer({"bootstrap.servers": p.env["TIEOUT_KAFKA"], "group.id": "reader"})
-    consumer.assign(
-        [TopicPartition(f"{p.name}.{topic}", n, 0) for n in range(p.config.partitions_of(f"{p.name}.{topic}"))]
-    )
+    name = f"{p.name}.{topic}"
+    consumer.assign([TopicPartition(name, number, 0) for number in range(p.config.partitions_of(name))])
     found = []
 
     def enough():

@@ -80,9 +80,8 @@ def test_the_audit_finds_a_lost_pack_beside_those_with_receipts_and_delivers_it_
 def test_a_statement_of_large_rows_is_cut_into_packs_that_kafka_takes(p, direct):
     p.source("create table t (id int primary key, note text)")
     direct.setup("[tables.t]")
-    p.source(
-        "insert into t select g, repeat(md5(g::text), case g when 7 then 40000 else 3000 end) from generate_series(1, 40) g"
-    )
+    note = "repeat(md5(g::text), case g when 7 then 40000 else 3000 end)"
+    p.source(f"insert into t select g, {note} from generate_series(1, 40) g")
     p.source("update t set id = -id")
     records = direct.take()
     assert max(len(record.value()) for record in records) < 900_000
