@@ -114,7 +114,8 @@ def test_a_connector_that_cannot_write_to_kafka_is_timed_out_and_an_idle_one_is_
     for topic in p.topics:
         p.cluster.delete(topic)
     eventually(lambda: p.cluster.topics(p.topics), {})
-    p.source("insert into t select generate_series(1, 200000)")  # more than the connector's queue and buffer take
+    # This is more than the connector's queue and buffer take.
+    p.source("alter table t add note text; insert into t select generate_series(1, 1200), repeat('x', 100000)")
     eventually(lambda: walsenders(p.source), 0, seconds=45)
     assert shuts_down(p, 10)
     for topic in p.topics:  # or the task would not end

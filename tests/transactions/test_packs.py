@@ -35,7 +35,7 @@ def test_the_replica_and_the_ledger_are_the_same_whoever_opens_a_pack(p, direct,
     rng, unopened, apply_packs = random.Random(2), [], PackWriter.apply_packs
     monkeypatch.setattr(PackWriter, "apply_packs", lambda *given: unopened.append(done := apply_packs(*given)) or done)
     p.source('create table t (k text primary key, "a ""b" text, c text)')
-    direct.setup("[tables.t]")
+    direct.setup("[tables.t]").applier.refresh()
     rows = [[f"{n}{awkward(rng)}", awkward(rng), (awkward(rng) or "") + separator] for n in range(500)]
     p.source("insert into t select e->>0, e->>1, e->>2 from json_array_elements(%s) e", json.dumps(rows))
     direct.apply()
@@ -90,15 +90,13 @@ def test_a_statement_of_large_rows_is_cut_into_packs_that_kafka_takes(p, direct)
 
 
 def test_status_names_the_tables_that_do_not_stand_at_the_source_time(p, direct):
-    for name in ("whole", "parked", "halted"):
+    for name in ("whole", "parked", "halted", "loading"):
         p.source(f"create table {name} (id int primary key, n int)")
     p.target("create table parked (id int primary key, n int check (n > 0))")
-    direct.setup("[tables.whole]\n[tables.parked]\n[tables.halted]")
+    direct.setup(sections := "[tables.whole]\n[tables.parked]\n[tables.halted]")
+    direct.setup(f"{sections}\n[tables.loading]", load=False)
     p.target("drop table halted")
     p.source("insert into whole values (1, 1); insert into parked values (1, 1), (2, 0); insert into halted values (1)")
     direct.apply()
-    p.source("create table loading (id int primary key)")
-    direct.setup("[tables.whole]\n[tables.parked]\n[tables.loading]\n[tables.halted]", load=False)
-    exceptions = p.json("status", status=None)["exceptions"]
-    assert exceptions.pop("halted") in ("halted", "loading")
-    assert exceptions == {"parked": "1 change held", "loading": "loading"}
+    expected = {"parked": "1 change held", "halted": "halted", "loading": "loading"}
+    assert p.json("status", status=None)["exceptions"] == expected
