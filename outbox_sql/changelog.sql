@@ -81,6 +81,8 @@ from changelog c left join oversize o on o.version = c.version, json_array_eleme
 -- For the trigger that adopt_outbox.sql makes.
 create or replace function forward() returns trigger language plpgsql security definer
 set search_path from current as $$
+declare
+    theirs bigint := get_lastval();
 begin
     insert into tieout.outbox (id, aggregatetype, aggregateid, type, payload)
     values (case when new.id::text ~* '^[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}$' then new.id::text
@@ -88,6 +90,7 @@ begin
             coalesce(new.aggregatetype::text, ''), coalesce(new.aggregateid::text, ''), coalesce(new.type::text, ''),
             new.payload::text)
     on conflict (id) do nothing;
+    perform put_lastval(theirs);
     return null;
 end $$;
 
@@ -148,9 +151,11 @@ create table if not exists commits (
 
 create or replace function note_commit() returns trigger language plpgsql security definer
 set search_path from current as $$
+declare
+    theirs bigint := get_lastval();
 begin
     insert into commits default values;
-    perform set_config(tg_argv[0], '', true);
+    perform put_lastval(theirs), set_config(tg_argv[0], '', true);
     return null;
 end $$;
 

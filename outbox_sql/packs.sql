@@ -4,8 +4,32 @@
 -- The functions that are marked immutable only read the catalog. The mark has PostgreSQL call them when it plans, and
 -- not for each write. It plans again when the table changes, since each call names the table by a regclass constant.
 
+-- A writer may ask lastval() for the id of its new row, and a nextval() of ours would change the answer. So each is
+-- followed by put_lastval, which makes this sequence the last one used, with the value that the writer expects.
+create sequence if not exists lastvals minvalue -9223372036854775808 cycle;
+grant usage on lastvals to public;
+
+-- NULL if we may not read it. lastval() is then left with a sequence of ours, which the writer may not read.
+create or replace function get_lastval() returns bigint language plpgsql as $$
+begin
+    return lastval();
+exception
+    when object_not_in_prerequisite_state then return 0;
+    when insufficient_privilege then return null;
+end $$;
+
+create or replace function put_lastval(value bigint) returns bigint language sql
+return case when value is not null then setval('lastvals', value, nextval('lastvals') is not null) end;
+
 -- The first of a block of versions, and so that of a message's first row.
-create or replace function next_version() returns bigint language sql return nextval('versions') - 4095;
+create or replace function next_version() returns bigint language plpgsql as $$
+declare
+    theirs bigint := get_lastval();
+    version bigint := nextval('versions') - 4095;
+begin
+    theirs := put_lastval(theirs);
+    return version;
+end $$;
 
 -- The time keeps an id unique even when a restore has put the versions back. Each row's id ends with its place.
 create or replace function message_id(version bigint) returns uuid language sql
@@ -104,6 +128,16 @@ begin
         relation := to_regclass(schema || '.' || quote_ident(substr(table_name, dot + 1)));
     end if;
     return case when (pg_identify_object('pg_class'::regclass, relation, 0)).type = 'table' then relation end;
+end $$;
+
+-- Whether the table may have a parent or a child. Its statements can then write other tables' rows, and the other way round.
+-- Under REPEATABLE READ the catalog can be out of date, which shows as a row that someone has since replaced.
+create or replace function has_relatives(source regclass) returns boolean language plpgsql immutable as $$
+begin
+    return coalesce((
+        select bool_or(relhassubclass or relispartition or attinhcount > 0
+                       or current_setting('transaction_isolation') <> 'read committed' and not (c.xmax = '0' and a.xmax = '0'))
+        from pg_class c join pg_attribute a on attrelid = c.oid and attnum > 0 where c.oid = source), true);
 end $$;
 
 -- The names that the columns have now, by their numbers. A query on pg_attribute could be out of date under

@@ -1,18 +1,11 @@
 -- The triggers that capture a table. This is a part of changelog.sql.
 --
--- Statement triggers write a statement's rows as packs. They do not fire for a write through a parent table or by a
--- logical subscriber, and under SERIALIZABLE their careful query could make writers conflict. Row triggers capture
--- just those writes, as packs of one. A partitioned or two-way table has row triggers alone.
+-- Statement triggers write a statement's rows as packs. They do not fire for a logical subscriber, they miss or mix up
+-- the rows of a parent and a child, and under SERIALIZABLE their careful query could make writers conflict. Row
+-- triggers capture just those writes, as packs of one. A two-way table, or one with a parent or a child, has only them.
 --
--- A setting for each table has an "o" for each of its statements that has begun and not ended. It starts with "!"
--- once another statement has written the table meanwhile.
-
-create or replace function begin_statement() returns trigger language plpgsql as $$
-begin
-    return case when pg_catalog.current_setting('transaction_isolation') = 'serializable' then null
-                when pg_catalog.set_config(tg_argv[0], coalesce(pg_catalog.current_setting(tg_argv[0], true), '') || 'o', true) = ''
-                then null end;
-end $$;
+-- A setting for each table has an "o" for each statement that has begun, has not ended, and is left to the statement
+-- triggers. It starts with "!" once another statement has written the table meanwhile.
 
 -- It is not truly immutable. Saying so has PostgreSQL call it once for a statement, and not once for each row.
 create or replace function needs_row_trigger(setting text) returns boolean language plpgsql immutable as $$
@@ -64,6 +57,16 @@ end $body$,
     format('%L::regclass', spec ->> 'oid'), format('%L::jsonb', spec), spec ->> 'signature', spec ->> 'table', spec ->> 'by_key',
     one_row_sql((spec ->> 'oid')::oid::regclass, spec, 'operation'), spec ->> 'is_renamed');
 
+create or replace function by_rows_sql(spec jsonb) returns text language sql stable
+return format('(current_setting(''transaction_isolation'') = ''serializable'' '
+              'or case when tg_relid = %1$L::regclass then has_relatives(%1$L::regclass) else has_relatives(tg_relid) end)', spec ->> 'oid');
+
+create or replace function begin_function(spec jsonb) returns text language sql stable
+return format($body$
+begin
+    return case when %2$s then null when set_config(%1$L, concat(current_setting(%1$L, true), 'o'), true) = '' then null end;
+end $body$, spec ->> 'setting', by_rows_sql(spec));
+
 -- It tries the cheapest way first: for one row, for one pack, and then for any number.
 create or replace function statement_function(spec jsonb, operation text) returns text language sql stable
 return format($body$
@@ -88,7 +91,7 @@ begin
     end if;
     state := current_setting(%11$L, true);
     is_as_set_up := tg_relid = %1$s and signature(%1$s, %2$s) = %3$L;
-    if coalesce(state, '') = '' and current_setting('transaction_isolation') = 'serializable'
+    if coalesce(state, '') = '' and %13$s
        or (not is_as_set_up or %10$L) and table_named(%4$L) <> tg_relid then
         return null;
     end if;
@@ -122,7 +125,8 @@ end $body$,
     format('%L::regclass', spec ->> 'oid'), format('%L::jsonb', spec), spec ->> 'signature', spec ->> 'table', spec ->> 'by_key',
     operation, one_pack_sql((spec ->> 'oid')::oid::regclass, spec, operation, false),
     one_pack_sql((spec ->> 'oid')::oid::regclass, spec, operation, true), case operation when 'DELETE' then 'old' else 'new' end,
-    spec ->> 'is_renamed', spec ->> 'setting', single_row_sql((spec ->> 'oid')::oid::regclass, spec, operation));
+    spec ->> 'is_renamed', spec ->> 'setting', single_row_sql((spec ->> 'oid')::oid::regclass, spec, operation),
+    by_rows_sql(spec));
 
 create or replace function trigger_names(slot text) returns text[] language sql immutable
 return array(select slot || '_' || unnest('{insert,update,delete,truncate,begin,inserts,updates,deletes}'::text[]));
@@ -206,10 +210,10 @@ declare
                              order by array_position(key, attname::text)),
         'excluded', array(select attnum from pg_attribute where attrelid = source and attnum > 0 and not attisdropped
                           and attname <> all (kept) order by 1));
+    traits text := 'language plpgsql security definer set search_path from current ';
     -- Text literals must mean the same whatever the writer's settings. Planning anew would cost more than most writes do.
-    traits text := 'language plpgsql security definer set search_path from current set datestyle = ''ISO, YMD'' '
-                   'set intervalstyle = postgres set timezone = ''UTC'' set extra_float_digits = 3 set bytea_output = hex '
-                   'set lc_monetary = ''C'' set jit = off set plan_cache_mode = force_generic_plan';
+    pinned text := 'set datestyle = ''ISO, YMD'' set intervalstyle = postgres set timezone = ''UTC'' set extra_float_digits = 3 '
+                   'set bytea_output = hex set lc_monetary = ''C'' set jit = off set plan_cache_mode = force_generic_plan';
     trigger record;
 begin
     spec := spec || jsonb_build_object('signature', signature(source, spec));
@@ -221,7 +225,7 @@ begin
     -- The row function runs in the triggers' WHEN clause, which PostgreSQL evaluates as each row is written. The body
     -- of an AFTER trigger runs only when the statement ends, when another trigger may have changed the row again.
     execute format('create or replace function %1$s_row(source regclass, operation "char", n anyelement, o anyelement) '
-                   'returns boolean %2$s as %3$L; grant execute on function %1$s_row to public', routine, traits, row_function(spec));
+                   'returns boolean %2$s as %3$L; grant execute on function %1$s_row to public', routine, traits || pinned, row_function(spec));
     for trigger in
         select operation as name, format('after %s on %s for each row when (%s%s_row(%L, %L, %s)) execute function never_called()',
             operation, source, case when packs then format('needs_row_trigger(%L) and ', setting) end,
@@ -232,7 +236,7 @@ begin
                                   source, table_name, case when by_key then lane_of('[]') else 'commits' end), null
         union all
         select 'begin', case when packs then format(
-            'before insert or update or delete on %s execute function begin_statement(%L)', source, setting) end, null
+            'before insert or update or delete on %s execute function %s_begin()', source, routine) end, 'begin'
         union all
         select operation || 's', case when packs then format('after %s on %s referencing %s execute function %s_%1$s()',
                                                              operation, source, tables, routine) end, operation
@@ -246,7 +250,9 @@ begin
             continue;
         elsif trigger.operation is not null then
             execute format('create or replace function %1$s_%2$s() returns trigger %3$s as %4$L; revoke all on function %1$s_%2$s from public',
-                           routine, trigger.operation, traits, statement_function(spec, upper(trigger.operation)));
+                           routine, trigger.operation, traits || case when trigger.name = 'begin' then '' else pinned end,
+                           case when trigger.name = 'begin' then begin_function(spec)
+                                else statement_function(spec, upper(trigger.operation)) end);
         end if;
         execute format('create or replace trigger %I %s', slot || '_' || trigger.name, trigger.definition);
         -- ALWAYS: bulk loads often run with session_replication_role = replica.
@@ -258,4 +264,4 @@ end $$;
 
 call drop_unused();
 revoke all on routine note_truncate, capture_table, release_table, drop_unused from public;
-grant execute on function begin_statement, needs_row_trigger, never_called to public;
+grant execute on function needs_row_trigger, never_called to public;

@@ -136,3 +136,55 @@ def test_the_outbox_refuses_what_would_stop_the_connector(p, direct):
         )
     with pytest.raises(psycopg.errors.InvalidTextRepresentation):
         p.source("select tieout.emit('a', 'k', 'T', 'not json')")
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "serializable"])
+def test_a_writer_still_gets_its_own_id_from_lastval(p, direct, isolation):
+    p.source(f"""create table t (id serial primary key);
+                 create table outbox (n serial, id uuid, aggregatetype text, aggregateid text, type text, payload text);
+                 create role {p.name}; grant all on t, t_id_seq, outbox, outbox_n_seq to {p.name}""")
+    p.configure("[tables.t]")
+    file = p.folder / "tieout.toml"
+    file.write_text(file.read_text().replace("[source]", '[source]\noutbox = "outbox"'))
+    p.setup(skip=["connector"])
+    p.source(f"set role {p.name}; set default_transaction_isolation = '{isolation}'")
+    for write, expected in [
+        ("insert into t default values", 1),
+        ("insert into t select from generate_series(1, 5000)", 5001),
+        ("update t set id = -id; delete from t where id = -1; truncate t", 5001),
+        ("insert into outbox (id, type) values (gen_random_uuid(), 'Paid')", 1),
+    ]:
+        p.source(write)
+        assert p.source.one("select lastval()") == expected, write
+    p.source(f"reset role; drop owned by {p.name}; drop role {p.name}")
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "repeatable read"])
+@pytest.mark.parametrize(
+    ("joins", "write"),
+    [
+        (
+            "create table up (id int, n int); alter table t inherit up",
+            "with a as (update t set n = 4 where id = 1 returning 1) update up set n = 5 from a where id = 2",
+        ),
+        (
+            "create table up (id int, n int) partition by range (id); alter table up attach partition t default",
+            "with a as (update t set n = 4 where id = 1 returning 1) insert into up select 5, 5 from a",
+        ),
+        (
+            "create table down () inherits (t); insert into down values (1, 7), (2, 7), (9, 7)",
+            "update t set n = n + 1; delete from t where tableoid = 'down'::regclass; drop table down",
+        ),
+    ],
+    ids=["a parent", "a partitioned parent", "a child"],
+)
+def test_a_table_that_gains_a_relative_sends_all_its_own_rows_and_no_others(p, direct, isolation, joins, write):
+    p.source("create table t (id int primary key, n int)")
+    direct.setup("[tables.t]")
+    with p.source.connect(autocommit=True) as writer:
+        writer.execute("insert into t values (1, 1), (2, 2); update t set n = n")  # so that its plans are cached
+        writer.execute(f"begin isolation level {isolation}; select 1")
+        p.source(joins)
+        writer.execute(f"{write}; commit")
+    direct.apply()
+    p.assert_agrees("t")

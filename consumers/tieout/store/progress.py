@@ -79,7 +79,7 @@ def advance(db: Database, steps: Sequence[Step]) -> None:
            set next_offset = s.finish, fence = greatest(p.fence, s.fence), fence_at = greatest(p.fence_at, s.fence_at),
                version = greatest(p.version, s.version), position = greatest(p.position, s.position),
                reached_at = greatest(coalesce(s.reached_at, p.reached_at),
-                                     case when s.position > 0 then p.reached_at end)
+                                     case when p.topic like '%.changes' then p.reached_at end)
            from unnest($1::text[], $2::int[], $3::bigint[], $4::bigint[], $5::bigint[], $6::timestamptz[],
                        $7::bigint[], $8::timestamptz[], $9::bigint[])
                 as s (topic, partition, start, finish, fence, fence_at, version, reached_at, position)

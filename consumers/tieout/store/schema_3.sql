@@ -100,13 +100,15 @@ create table fingerprints (
 -- Writes to a replica that were not ours. Other people's transactions insert here, so nothing may make that fail.
 create table touches (
     table_id integer,
-    id bigint generated always as identity,
+    -- From the clock, since a sequence would change the writer's lastval().
+    id bigint not null default (extract(epoch from clock_timestamp()) * 1e9)::bigint + pg_backend_pid() % 1000,
+    tie uuid not null default gen_random_uuid(),
     key text[],  -- as the replica prints it. NULL stands for any row
     action text not null,
     role text default coalesce(nullif(current_setting('role'), 'none'), session_user),
     application text default current_setting('application_name'),
     at timestamptz not null default clock_timestamp(),
-    primary key (table_id, id)
+    primary key (table_id, id, tie)
 );
 
 -- It is not truly immutable. Saying so has PostgreSQL call it once for a statement, and not once for each row.

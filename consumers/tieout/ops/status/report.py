@@ -126,6 +126,7 @@ def age(now: Status, source_time: datetime | None) -> float | None:
 def exceptions(now: Status, replicas: Iterable[Replica]) -> dict[str, str]:
     """The tables that do not stand at the source time, and in which a reader can see part of a transaction."""
     halted, found = {halt.stream for halt in now.halts}, {}
+    verdicts = {table.name: table.verdict for table in now.tables}
     for replica in replicas:
         stream = table_stream(replica.name)
         if stream in halted:
@@ -134,6 +135,8 @@ def exceptions(now: Status, replicas: Iterable[Replica]) -> dict[str, str]:
             found[replica.name] = "loading"
         elif count := sum(group.count for group in now.held if group.stream == stream):
             found[replica.name] = f"{counted(count, 'change')} held"
+        elif (verdict := verdicts.get(replica.name)) in ("unverified", "diverged"):
+            found[replica.name] = str(verdict)
     return found
 
 
