@@ -47,6 +47,13 @@ def test_a_key_is_noted_alike_whatever_the_writers_settings(direct):
     ]
 
 
+def test_the_other_writer_still_gets_its_own_id_from_lastval(direct):
+    direct.p.source("create table t (id int primary key)")
+    direct.setup("[tables.t]").p.target("create sequence ids start 70; insert into t values (nextval('ids'))")
+    assert direct.p.target.one("select lastval()") == 70
+    assert touches.summarise(direct.target)["t"].rows == 1
+
+
 def test_rows_that_are_right_again_are_forgotten_and_the_rest_are_not(direct):
     p = loaded(direct)
     p.target("update t set amount = 0 where id < 4; update t set id = 500 where id = 5")

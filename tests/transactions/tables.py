@@ -69,7 +69,7 @@ class Table:
         return f"id = id || '{by}'" if self._keys is KEYS["text"] else f"id = id + {by}"
 
     def row_for(self, number, salt):
-        up = f"(select max(r.id) from public.t0 r where r.id < ({number}) % 20)"
+        up = f"(select max(root.id) from public.t0 root where root.id < ({number}) % 20)"
         values = (f"public.a_{type}({number} + {salt})" for type in self.values.values())
         return ", ".join([self.key_for(number), f"{number} + {salt}", up, *values])
 
