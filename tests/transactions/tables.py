@@ -18,6 +18,8 @@ class Table:
         """Foreign keys lead to the root, which is t0."""
         self.name, self.sql, self.parent = name, f"public.{name}", f"public.{name}_parent"
         self.layout = rng.choice(LAYOUTS)
+        if is_root and self.layout == "partition":  # foreign keys could keep it from leaving its parent
+            self.layout = "child"
         self._keys = KEYS["int" if is_root else rng.choice(list(KEYS))]
         self.key = ", ".join(self._keys)
         self.values = {"note": "text"} | {f"c_{type}": type for type in rng.sample(list(TYPES), rng.randint(1, 5))}
