@@ -74,9 +74,9 @@ def test_a_poison_message_is_mended_and_a_damaged_row_repaired_by_keyboard_in_a_
         press(page, "Audit trail")
         expect(page.locator("tbody tr")).to_contain_text(["replay", "ops (console)"])
 
+        eventually(lambda: "docs is diverged" in p.problems())  # or that comparison would mend the damage below
         p.source("update docs set amount = 5 where id = 13")
         p.sync()
-        eventually(p.problems, "")  # the edit is followed by a comparison, which would mend the damage below
         p.target("update docs set amount = 104 where id = 4; delete from docs where id = 5")
         press(page, "Reconciliation")
         press(page, "Reconcile now")

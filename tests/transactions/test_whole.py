@@ -5,6 +5,8 @@ import pytest
 from tests.chaos.reader import Reader
 from tests.support.pipeline import eventually
 from tests.transactions import upsets
+from tieout.pg.db import target_of
+from tieout.store import progress
 
 TABLES = "create table a (id int primary key, note text); create table b (like a including all)"
 SECTIONS = "[tables.a]\n[tables.b]"
@@ -27,6 +29,8 @@ def test_a_very_large_transaction_is_seen_only_whole_though_its_consumer_is_kill
                         update a set note = 'changed' where id > 190000; insert into b values (1, 'last')""")
             waits = "select from pg_stat_activity where %s = any (pg_blocking_pids(pid))"
             eventually(lambda: p.target(waits, obstacle.info.backend_pid), seconds=120)
+            with target_of(p.config) as target:  # which keeps a fence from giving up on a long write
+                assert progress.is_being_written(target)
             upsets.kill(p)
             obstacle.rollback()
         assert p.target(COUNTS) == [(0, 0)]
