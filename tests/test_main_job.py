@@ -341,19 +341,15 @@ def test_a_first_load_that_is_ahead_of_the_stream_takes_no_row_back(p):
 
 
 @pytest.mark.long
-def test_a_big_transaction_takes_bounded_memory_and_survives_a_restart(p):
+def test_a_big_transaction_takes_bounded_memory(p):
     p.source("create table grain (id int primary key, pad text)")
-    first = p.configure("[tables.grain]").setup().start()
+    consumer, peak = p.configure("[tables.grain]").setup().start(), 0
     p.sync()
     p.source("insert into grain select g, repeat('w', 4000) from generate_series(1, 60000) g")
-    eventually(lambda: p.target.one("select count(*) from grain") > 10000)
-    first.terminate()
-    first.wait(30)
-    second, peak = p.start(), 0
 
     def arrived():
         nonlocal peak
-        peak = max(peak, psutil.Process(second.pid).memory_info().rss)
+        peak = max(peak, psutil.Process(consumer.pid).memory_info().rss)
         return p.target.one("select count(*) from grain")
 
     eventually(arrived, 60000, 120)

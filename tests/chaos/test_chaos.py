@@ -15,7 +15,8 @@ def test_a_short_run_of_every_fault_breaks_no_guarantee(p):
 @pytest.mark.parametrize(("without", "violation"), [("the inbox", "doubled"), ("the version guard", "went back")])
 @pytest.mark.long
 def test_the_checker_fails_when_a_guard_is_taken_away(p, without, violation):
-    found = run(p, seed=1, messages=6000, faults=2, pause=0.1, only=["rewind_offsets"], without=without)
+    by_key = 'consistency = "key"'  # in commit order, what is read again is applied together with all that followed it
+    found = run(p, seed=1, messages=6000, faults=2, pause=0.1, only=["rewind_offsets"], without=without, top=by_key)
     assert any(text.startswith(violation) for text in found)
 
 

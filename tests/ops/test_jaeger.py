@@ -232,7 +232,7 @@ def test_changes_are_traced_by_batch_and_join_a_writers_trace(traced):
         write_item(p, number, writer("00")[1])
     trace_id, traceparent = writer()
     write_item(p, 3000, traceparent)
-    in_kafka(p, "changes", 1041)
+    in_kafka(p, "changes", 42)  # the first is a pack of 1,000
     p.drain(env=traced.env)
 
     process, *steps = traced.settled(trace_id)
@@ -243,7 +243,7 @@ def test_changes_are_traced_by_batch_and_join_a_writers_trace(traced):
     def batches():
         return [traced.spans(found)[0] for found in traced.find(operation="process batch")]
 
-    eventually(lambda: sum(batch.tags.get("messaging.batch.message_count", 0) for batch in batches()), 1041)
+    eventually(lambda: sum(batch.tags.get("messaging.batch.message_count", 0) for batch in batches()), 42)
     assert {batch.tags["tieout.tables"] for batch in batches()} == {'["items"]'}
     assert sum(batch.tags["tieout.count.applied"] for batch in batches()) == 1041
     assert len(traced.find()) == len(batches()) + 1 < 20
