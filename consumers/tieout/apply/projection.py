@@ -265,7 +265,7 @@ def _literals(width: int) -> str:
 
 
 def _unpacked(layout: Sequence[str], inputs: Sequence[str]) -> str:
-    """The same from row literals. Picking a field of a value walks all before it, so a wide row is spread out once."""
+    """The same from row literals. OFFSET 0 keeps each from being parsed once for every field."""
     fields = ", ".join(f"(r).{quote(name)} as _{number}" for number, name in enumerate(inputs))
     rows = f"select unnest(string_to_array($1::text, chr(30)))::{layouts.row_type(layout)} as r offset 0"
     return f"select {fields} from ({rows}) as packed"
