@@ -30,7 +30,6 @@ class Packed:
         images = SEPARATOR.join([layout + literal if literal else "null" for literal in literals])
         self.claim = [*ledger.key_arrays(list(latest)), array(versions), array(ids), images]
         gone = [key for key, literal in zip(latest, literals, strict=True) if not literal]
-        live = (
-            {tuple(replica.spec.mapping): [SEPARATOR.join(filter(None, literals))]} if len(gone) < len(latest) else {}
-        )
+        text = SEPARATOR.join(filter(None, literals))
+        live = {tuple(replica.spec.mapping): [text]} if text else {}
         self.rows = Rows(ledger.key_arrays(gone) if gone else None, live, packed=True)

@@ -59,10 +59,11 @@ def captured(db: Database) -> list[Captured]:
         return []
     return db.structs(
         Captured,
-        """select coalesce(table_name, '') as table_name, firing, storage, key, kept, to_json(t) -> 'own' as own,
-                  to_json(t) -> 'by_key' as by_key, to_json(t) -> 'is_outdated' as is_outdated,
+        """select coalesce(table_name, '') as table_name, firing, storage, key, kept, fields -> 'own' as own,
+                  fields -> 'by_key' as by_key, fields -> 'is_outdated' as is_outdated,
                   case when nspname = 'public' and relname !~ '[.]' then '' else nspname || '.' end || relname as source
-           from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace""",
+           from @.captured t join pg_class c on c.oid = source join pg_namespace n on n.oid = relnamespace,
+                to_json(t) as fields""",  # the view of an older format lacks some of them
     )
 
 
